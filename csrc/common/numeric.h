@@ -1,0 +1,126 @@
+// Scalar types and helpers that compile for host and device.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#ifdef __CUDACC__
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#define JO_HOST_DEVICE __host__ __device__ __forceinline__
+#else
+#define JO_HOST_DEVICE inline
+#endif
+
+namespace jo {
+
+// Storage only: arithmetic goes through Widen and Narrow.
+struct Float16 {
+  uint16_t bits;
+};
+struct BFloat16 {
+  uint16_t bits;
+};
+
+// The type in which values of T are computed and summed.
+template <typename T>
+using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+template <typename To, typename From>
+JO_HOST_DEVICE To BitCast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+template <typename I>
+JO_HOST_DEVICE constexpr I CeilDiv(I a, std::common_type_t<I> b) {
+  return a / b + (a % b != 0);
+}
+
+// One instruction on each platform. Which operand comes back when one is NaN differs between them.
+template <typename T>
+JO_HOST_DEVICE T Min(T a, T b) {
+#ifdef __CUDA_ARCH__
+  return min(a, b);
+#else
+  return a < b ? a : b;
+#endif
+}
+
+template <typename T>
+JO_HOST_DEVICE T Max(T a, T b) {
+#ifdef __CUDA_ARCH__
+  return max(a, b);
+#else
+  return a > b ? a : b;
+#endif
+}
+
+template <typename T>
+JO_HOST_DEVICE T Clamp(T x, T low, T high) {
+  return Min(Max(x, low), high);
+}
+
+JO_HOST_DEVICE float Widen(float x) { return x; }
+JO_HOST_DEVICE double Widen(double x) { return x; }
+JO_HOST_DEVICE float Widen(BFloat16 x) { return BitCast<float>(uint32_t{x.bits} << 16); }
+
+// The host conversions have no branches, so that loops over them vectorise.
+JO_HOST_DEVICE float Widen(Float16 x) {
+#ifdef __CUDA_ARCH__
+  return __half2float(__ushort_as_half(x.bits));
+#else
+  const int32_t magnitude = x.bits & 0x7fff;
+  const int32_t rebias = magnitude >= 0x7c00 ? 255 - 31 : 127 - 15;
+  const float normal = BitCast<float>((magnitude << 13) + (rebias << 23));
+  const float subnormal = static_cast<float>(magnitude) * 0x1p-24f;
+  const uint32_t sign = (x.bits & 0x8000u) << 16;
+  return BitCast<float>(BitCast<uint32_t>(magnitude < 0x400 ? subnormal : normal) | sign);
+#endif
+}
+
+// Rounds to nearest, ties to even.
+template <typename T>
+JO_HOST_DEVICE T Narrow(Wide<T> x) {
+  return x;
+}
+
+template <>
+JO_HOST_DEVICE BFloat16 Narrow<BFloat16>(float x) {
+#ifdef __CUDA_ARCH__
+  return {__bfloat16_as_ushort(__float2bfloat16_rn(x))};
+#else
+  const uint32_t bits = BitCast<uint32_t>(x);
+  const uint32_t rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  return {static_cast<uint16_t>(x == x ? rounded : 0x7fff)};
+#endif
+}
+
+template <>
+JO_HOST_DEVICE Float16 Narrow<Float16>(float x) {
+#ifdef __CUDA_ARCH__
+  return {__half_as_ushort(__float2half_rn(x))};
+#else
+  const uint32_t bits = BitCast<uint32_t>(x);
+  const int32_t magnitude = bits & 0x7fffffff;
+  const int32_t rebiased = magnitude - ((127 - 15) << 23);
+  const int32_t normal = Min((rebiased + 0xfff + (magnitude >> 13 & 1)) >> 13, 0x7c00);
+  // Floats in [0.5, 1) are 2^-24 apart, as float16's subnormals are, so this addition rounds for us.
+  const int32_t subnormal = BitCast<int32_t>(std::fabs(x) + 0.5f) - BitCast<int32_t>(0.5f);
+  const int32_t number = magnitude < BitCast<int32_t>(0x1p-14f) ? subnormal : normal;
+  return {static_cast<uint16_t>((magnitude > 0x7f800000 ? 0x7e00 : number) | (bits >> 16 & 0x8000))};
+#endif
+}
+
+}  // namespace jo
+
+// Instantiates `void Kernel(Device, const Params<T>&)` for the four floating types.
+#define JO_INSTANTIATE_FOR_FLOATS(Kernel, Device, Params) \
+  template void Kernel(Device, const Params<Float16>&);   \
+  template void Kernel(Device, const Params<BFloat16>&);  \
+  template void Kernel(Device, const Params<float>&);     \
+  template void Kernel(Device, const Params<double>&)

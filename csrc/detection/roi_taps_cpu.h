@@ -1,0 +1,86 @@
+// What the CPU's region kernels share: a region's taps as tables, and loops that vectorise at any length.
+#pragma once
+
+#include <vector>
+
+#include "csrc/detection/roi_axis.h"
+
+namespace jo {
+
+inline constexpr int kLargestBlock = 64;
+
+// Covers [0, count) with calls `body(first, size)`, whose sizes are compile-time constants, so that each
+// body becomes a few vector instructions with its sums in registers.
+template <typename F>
+void ForEachBlock(int64_t count, F body) {
+  int64_t first = 0;
+  for (; count - first >= kLargestBlock; first += kLargestBlock) body(first, std::integral_constant<int, kLargestBlock>());
+  for (; count - first >= 16; first += 16) body(first, std::integral_constant<int, 16>());
+  for (; count - first >= 4; first += 4) body(first, std::integral_constant<int, 4>());
+  if (count - first == 3) body(first, std::integral_constant<int, 3>());
+  if (count - first == 2) body(first, std::integral_constant<int, 2>());
+  if (count - first == 1) body(first, std::integral_constant<int, 1>());
+}
+
+template <typename T>
+void WidenRun(const T* from, int64_t stride, int count, Wide<T>* to) {
+  if (stride == 1) {
+#pragma omp simd
+    for (int i = 0; i < count; ++i) to[i] = Widen(from[i]);
+  } else {
+    for (int i = 0; i < count; ++i) to[i] = Widen(from[i * stride]);
+  }
+}
+
+// The taps of some bins of one axis.
+template <typename A>
+class TapTable {
+ public:
+  struct Tap {
+    int pixel;
+    A weight;
+  };
+  struct Taps {
+    const Tap *first, *last;
+    const Tap* begin() const { return first; }
+    const Tap* end() const { return last; }
+  };
+
+  void Build(const RoiAxis<A>& axis, Range bins) {
+    first_bin_ = bins.begin;
+    taps_.clear();
+    starts_.assign(1, 0);
+    for (int bin = bins.begin; bin < bins.end; ++bin) {
+      axis.ForEachTap(bin, [&](int pixel, A weight) { taps_.push_back({pixel, weight}); });
+      starts_.push_back(taps_.size());
+    }
+  }
+
+  Taps operator[](int bin) const {
+    return {taps_.data() + starts_[bin - first_bin_], taps_.data() + starts_[bin - first_bin_ + 1]};
+  }
+
+  // Fills `runs` with the stretches of pixels that have a tap, and returns the range that holds them all.
+  Range FindRuns(std::vector<Range>& runs) {
+    runs.clear();
+    if (taps_.empty()) return {0, 0};
+    Range span = {INT32_MAX, 0};
+    for (const Tap& tap : taps_) span = {Min(span.begin, tap.pixel), Max(span.end, tap.pixel + 1)};
+    tapped_.assign(span.size(), false);
+    for (const Tap& tap : taps_) tapped_[tap.pixel - span.begin] = true;
+    for (int pixel = span.begin; pixel < span.end; ++pixel) {
+      if (!tapped_[pixel - span.begin]) continue;
+      if (runs.empty() || runs.back().end != pixel) runs.push_back({pixel, pixel});
+      ++runs.back().end;
+    }
+    return span;
+  }
+
+ private:
+  std::vector<Tap> taps_;
+  std::vector<size_t> starts_;
+  std::vector<char> tapped_;
+  int first_bin_ = 0;
+};
+
+}  // namespace jo

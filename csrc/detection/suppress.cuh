@@ -1,0 +1,278 @@
+// Greedy suppression inside a running kernel, by a team of blocks.
+// Strategy: rounds. Each takes the best candidates still alive, at most one a thread. The team fills a bit
+//   mask of which would suppress which; every block solves it for itself, which is cheaper than passing the
+//   answer on; then the team strikes out every later candidate that the newly kept boxes suppress.
+// Bound: the latency of a round, with its two barriers, while few boxes are kept; otherwise arithmetic,
+//   candidates x kept boxes over the whole team. Memory is linear.
+// Determinism: the only atomics set bits.
+#pragma once
+
+#include <cub/block/block_scan.cuh>
+#include <cuda/std/limits>
+
+#include "csrc/common/team.cuh"
+#include "csrc/detection/rank.h"
+#include "csrc/detection/suppress.h"
+
+namespace jo {
+
+// The mask is a triangle of tiles, each 32 candidates by 32 earlier ones.
+JO_HOST_DEVICE constexpr int MaskTiles(int groups) { return groups * (groups + 1) / 2; }
+inline constexpr int kMaskTileBytes = kWarpSize * sizeof(uint32_t);
+
+// What a team shares in global memory.
+template <typename T>
+struct SuppressionMemory {
+  const RankKey<T>* ranked;
+  uint32_t* struck;  // a bit for each ranked candidate, all clear at the start
+  void* work;        // room for the mask of `round_size` candidates, and for two T a candidate
+  int round_size;    // a multiple of 32, at most one a thread
+};
+
+// `Source` has `BoxAt(index)` and `LabelAt(index)`.
+template <typename T, int kThreads, typename Source>
+class TeamSuppression {
+  static constexpr int kWarps = kThreads / kWarpSize;
+  using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+
+ public:
+  // `boxes`, `bounds` and `labels` hold a round's candidates, and then those of them that were kept.
+  struct Shared {
+    AlignedBox<T> boxes[kThreads];
+    alignas(16) T bounds[kThreads];
+    int64_t labels[kThreads];
+    int positions[kThreads + kWarps];
+    alignas(16) uint32_t votes[2][kWarps];
+    typename Scan::TempStorage scan;
+  };
+
+  __device__ TeamSuppression(Team& team, Shared& shared, const Source& source, const SuppressionRule<T>& rule,
+                             const SuppressionMemory<T>& memory)
+      : team_(team), shared_(shared), source_(source), rule_(rule), memory_(memory) {}
+
+  // Writes the indices of the kept candidates and returns their number.
+  __device__ int Run(int count, int32_t* indices) {
+    const bool adaptive = rule_.adaptive();
+    int total = 0;
+    for (int cursor = 0; total < rule_.max_output;) {
+      const int room = rule_.max_output - total;
+      const bool first_round = cursor == 0;
+      const int size = Gather(cursor, count, Min(memory_.round_size, Min(room, kThreads) * 4 + 64));
+      if (size == 0) break;
+
+      const bool present = threadIdx.x < size;
+      const int position = present ? Position(threadIdx.x) : 0;
+      const int32_t index = memory_.ranked[position].index;
+      Put(threadIdx.x, CandidateAt(index));
+      __syncthreads();
+      if (!adaptive) FillMask(size);
+      team_.Sync();
+      const bool kept = adaptive ? SolveInTurn(present, StandingAt(position, first_round), room) : SolveMask(present);
+
+      const Candidate mine = Get(threadIdx.x);
+      int slot, newly_kept;
+      Scan(shared_.scan).ExclusiveSum(kept, slot, newly_kept);
+      if (kept && slot < room && team_.rank() == 0) indices[total + slot] = index;
+      total += Min(newly_kept, room);
+      if (total == rule_.max_output || cursor == count) break;
+      __syncthreads();
+      if (kept) Put(slot, mine);
+
+      // Each block strikes in its own share of what is left.
+      const int share = CeilDiv(count - cursor, team_.size());
+      int begin = Min<int64_t>(cursor + int64_t{share} * team_.rank(), count);
+      const int end = begin + Min(share, count - begin);
+      while (begin < end) {
+        const int targets = Gather(begin, end, kThreads);
+        adaptive ? StrikeInTurn(targets, newly_kept, first_round) : Strike(targets, newly_kept);
+        __syncthreads();
+      }
+      team_.Sync();
+    }
+    return total;
+  }
+
+ private:
+  struct Candidate {
+    Box<T> box;
+    T bound;
+    int64_t label;
+  };
+
+  // With eta < 1: a candidate's largest IoU with a kept box of its label, and that label's threshold. One
+  // only rises and the other only falls, so a candidate that has lost stays lost.
+  struct Standing {
+    T overlap, threshold;
+    __device__ bool lost() const { return overlap > threshold; }
+  };
+
+  __device__ static int Lane() { return threadIdx.x % kWarpSize; }
+  __device__ static int Warp() { return threadIdx.x / kWarpSize; }
+  __device__ static uint32_t LowBits(int n) { return n >= kWarpSize ? kAllLanes : (1u << Max(n, 0)) - 1; }
+
+  // Padded, since Gather's threads write up to 32 slots apart.
+  __device__ int& Position(int slot) const { return shared_.positions[slot + slot / kWarpSize]; }
+
+  __device__ void Put(int slot, const Candidate& candidate) const {
+    shared_.boxes[slot] = {candidate.box}, shared_.bounds[slot] = candidate.bound, shared_.labels[slot] = candidate.label;
+  }
+  __device__ Candidate Get(int slot) const { return {shared_.boxes[slot], shared_.bounds[slot], shared_.labels[slot]}; }
+
+  // IoU > t means shared area > t / (1 + t) * (area a + area b). A box's bound is its part of the right side,
+  // made a little smaller than any rounding could, so that pairs are ruled out with no division. A NaN rules nothing out.
+  __device__ Candidate CandidateAt(int32_t index) const {
+    using Limits = cuda::std::numeric_limits<T>;
+    const Box<T> box = source_.BoxAt(index);
+    const T t = rule_.threshold;
+    const T bound = box.Area(rule_.offset) * (t / (1 + t) * T(0.9999));
+    const bool exact = t > Limits::min() * 4 && bound > Limits::min();  // subnormals round too coarsely
+    return {box, t < 0 ? Limits::quiet_NaN() : exact ? bound : T(0), source_.LabelAt(index)};
+  }
+
+  __device__ T IouWith(const Box<T>& box, int slot) const {
+    const AlignedBox<T> other = shared_.boxes[slot];
+    return Iou<T>(box, box.Area(rule_.offset), other, other.Area(rule_.offset), rule_.offset);
+  }
+
+  // Of the slots `among` in a group of 32, those whose box would suppress `candidate`.
+  template <bool kAnyWillDo>
+  __device__ uint32_t Suppressors(const Candidate& candidate, int group, uint32_t among) const {
+    const int first = group * kWarpSize;
+    uint32_t suspects = 0;
+#pragma unroll
+    for (int i = 0; i < kWarpSize; ++i) {
+      const AlignedBox<T> other = shared_.boxes[first + i];
+      const Box<T> shared = Intersect<T>(candidate.box, other);
+      const T area = Max(shared.Width(rule_.offset), T(0)) * shared.Height(rule_.offset);
+      if (!(area <= candidate.bound + shared_.bounds[first + i])) suspects |= 1u << i;
+    }
+    uint32_t found = 0;
+    for (suspects &= among; suspects && !(kAnyWillDo && found); suspects &= suspects - 1) {
+      const int i = __ffs(suspects) - 1;
+      if (shared_.labels[first + i] == candidate.label && IouWith(candidate.box, first + i) > rule_.threshold) {
+        found |= 1u << i;
+      }
+    }
+    return found;
+  }
+
+  // Lists the first `limit` candidates of [begin, end) that are alive, moves `begin` past them and returns
+  // their number.
+  __device__ int Gather(int& begin, int end, int limit) const {
+    int found = 0;
+    for (int first = begin / kWarpSize; first * kWarpSize < end && found < limit; first += kThreads) {
+      const int word = first + threadIdx.x, base = word * kWarpSize;
+      uint32_t alive = LowBits(end - base) & ~LowBits(begin - base);
+      if (alive) alive &= ~__ldcg(memory_.struck + word);
+      int slot, more;
+      Scan(shared_.scan).ExclusiveSum(__popc(alive), slot, more);
+      for (slot += found; alive && slot < limit; alive &= alive - 1) Position(slot++) = base + __ffs(alive) - 1;
+      found += more;
+      __syncthreads();
+    }
+    begin = found >= limit ? Position(limit - 1) + 1 : end;
+    return Min(found, limit);
+  }
+
+  __device__ uint32_t& MaskWord(int tile) const { return static_cast<uint32_t*>(memory_.work)[tile * kWarpSize + Lane()]; }
+
+  __device__ void FillMask(int size) const {
+    for (int tile = team_.warp(); tile < MaskTiles(CeilDiv(size, kWarpSize)); tile += team_.warps()) {
+      const int row = (sqrtf(8 * tile + 2) - 1) / 2, column = tile - MaskTiles(row);
+      const int slot = row * kWarpSize + Lane();
+      const uint32_t earlier = slot < size ? LowBits(slot - column * kWarpSize) : 0;
+      MaskWord(tile) = Suppressors<false>(Get(slot), column, earlier);
+    }
+  }
+
+  // Whether this thread's candidate is kept. Repeats "kept unless a kept one suppresses it" until nothing
+  // changes. Each sweep settles at least one more warp, and a handful usually settle all.
+  __device__ bool SolveMask(bool present) const {
+    uint32_t suppressors[kWarps];
+#pragma unroll
+    for (int w = 0; w < kWarps; ++w) suppressors[w] = present && w < Warp() ? __ldcg(&MaskWord(MaskTiles(Warp()) + w)) : 0;
+    const uint32_t in_warp = present ? __ldcg(&MaskWord(MaskTiles(Warp()) + Warp())) : 0;
+
+    uint32_t kept = 0;
+    bool free = present;
+    for (int side = 0;; side ^= 1) {
+      const uint32_t before = kept;
+      for (uint32_t last = ~kept; last != kept;) {
+        last = kept;
+        kept = __ballot_sync(kAllLanes, free && !(in_warp & last));
+      }
+      if (Lane() == 0) shared_.votes[side][Warp()] = kept;
+      if (!__syncthreads_or(kept != before)) return kept >> Lane() & 1;
+      uint32_t hits = 0;
+#pragma unroll
+      for (int w = 0; w < kWarps; ++w) hits |= suppressors[w] & shared_.votes[side][w];
+      free = present && !hits;
+    }
+  }
+
+  __device__ void StrikeOut(int position) const { atomicOr(memory_.struck + position / kWarpSize, 1u << position % kWarpSize); }
+
+  // A warp takes 32 targets. When they are few, several warps split the kept boxes between them.
+  __device__ void Strike(int targets, int kept) const {
+    if (targets == 0) return;
+    const int groups = CeilDiv(targets, kWarpSize), splits = kWarps / groups, split = Warp() / groups;
+    if (split >= splits || split * kWarpSize >= kept) return;
+    const int slot = Warp() % groups * kWarpSize + Lane();
+    const int position = Position(Min(slot, targets - 1));
+    const Candidate target = CandidateAt(memory_.ranked[position].index);
+    bool lost = false;
+    for (int group = split; group * kWarpSize < kept && !__all_sync(kAllLanes, lost); group += splits) {
+      lost |= Suppressors<true>(target, group, lost ? 0 : LowBits(kept - group * kWarpSize)) != 0;
+    }
+    if (lost && slot < targets) StrikeOut(position);
+  }
+
+  // With eta < 1 every kept box moves a threshold, so the mask does not apply: boxes are kept one at a time.
+
+  __device__ Standing* Standings() const { return static_cast<Standing*>(memory_.work); }
+
+  __device__ Standing StandingAt(int position, bool first_round) const {
+    return first_round ? Standing{0, rule_.threshold} : Standings()[position];
+  }
+
+  __device__ void Face(const Candidate& candidate, Standing& standing, int slot) const {
+    if (shared_.labels[slot] != candidate.label) return;
+    standing = {Max(standing.overlap, IouWith(candidate.box, slot)), rule_.Decay(standing.threshold)};
+  }
+
+  __device__ bool SolveInTurn(bool present, Standing standing, int room) const {
+    const Candidate mine = Get(threadIdx.x);
+    bool kept = false;
+    for (int turn = 0; turn < room; ++turn) {
+      const bool waiting = present && !kept && !standing.lost();
+      uint32_t* votes = shared_.votes[turn % 2];
+      const uint32_t vote = __ballot_sync(kAllLanes, waiting);
+      if (Lane() == 0) votes[Warp()] = vote;
+      __syncthreads();
+      const int warp = __ffs(__ballot_sync(kAllLanes, Lane() < kWarps && votes[Lane() % kWarps])) - 1;
+      if (warp < 0) break;
+      const int best = warp * kWarpSize + __ffs(votes[warp]) - 1;
+      kept |= best == threadIdx.x;
+      if (waiting && !kept) Face(mine, standing, best);
+    }
+    return kept;
+  }
+
+  __device__ void StrikeInTurn(int targets, int kept, bool first_round) const {
+    if (threadIdx.x >= targets) return;
+    const int position = Position(threadIdx.x);
+    const Candidate target = CandidateAt(memory_.ranked[position].index);
+    Standing standing = StandingAt(position, first_round);
+    for (int slot = 0; slot < kept && !standing.lost(); ++slot) Face(target, standing, slot);
+    Standings()[position] = standing;
+    if (standing.lost()) StrikeOut(position);
+  }
+
+  Team& team_;
+  Shared& shared_;
+  const Source source_;
+  const SuppressionRule<T> rule_;
+  const SuppressionMemory<T> memory_;
+};
+
+}  // namespace jo

@@ -1,0 +1,107 @@
+#include "xla_ffi/call.h"
+
+#include <algorithm>
+
+namespace jo {
+namespace {
+
+int ToInt(int64_t size, const char* what) {
+  if (size > INT32_MAX) throw std::invalid_argument(std::string(what) + " must be below 2^31, got " + std::to_string(size));
+  return static_cast<int>(size);
+}
+
+}  // namespace
+
+Call::Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes)
+    : operands_(operands), results_(results), attributes_(attributes), absent_(Attribute<int64_t>("absent")) {
+  const size_t rank = Attribute<int64_t>("batch_rank");
+  std::vector<ffi::AnyBuffer> buffers;
+  for (size_t i = 0; i < operands_.size(); ++i) buffers.push_back(*operands_.get<ffi::AnyBuffer>(i));
+  for (size_t i = 0; i < results_.size(); ++i) buffers.push_back(OutputBuffer(i));
+  for (const ffi::AnyBuffer& buffer : buffers) {
+    if (buffer.dimensions().size() < rank) throw std::invalid_argument("a buffer lacks its batch axes");
+    batch_shape_.resize(rank, 1);
+    for (size_t axis = 0; axis < rank; ++axis) {
+      const int64_t size = buffer.dimensions()[axis];
+      if (batch_shape_[axis] == 1) batch_shape_[axis] = size;
+      if (size != 1 && size != batch_shape_[axis]) throw std::invalid_argument("the buffers' batch axes differ");
+    }
+  }
+  batch_ = 1;
+  for (const int64_t size : batch_shape_) batch_ = ToInt(int64_t{batch_} * ToInt(size, "a batch axis"), "the batch size");
+}
+
+ffi::AnyBuffer Call::InputBuffer(int operand) const {
+  const int position = operand - __builtin_popcountll(absent_ & ((uint64_t{1} << operand) - 1));
+  auto buffer = operands_.get<ffi::AnyBuffer>(position);
+  if (!Has(operand) || buffer.has_error()) throw std::invalid_argument("operand " + std::to_string(operand) + " is missing");
+  return *buffer;
+}
+
+ffi::AnyBuffer Call::OutputBuffer(int result) const {
+  auto buffer = results_.get<ffi::AnyBuffer>(result);
+  if (buffer.has_error()) throw std::invalid_argument("result " + std::to_string(result) + " is missing");
+  return **buffer;
+}
+
+int Call::CoreSize(ffi::AnyBuffer buffer, int axis) const {
+  const size_t position = batch_shape_.size() + axis;
+  if (position >= buffer.dimensions().size()) throw std::invalid_argument("a buffer has too few axes");
+  return ToInt(buffer.dimensions()[position], "an axis");
+}
+
+void Call::Check(ffi::AnyBuffer buffer, Dtype dtype, const Shape& core, const char* role, int number) const {
+  const auto shape = buffer.dimensions();
+  if (buffer.element_type() == dtype.id &&
+      std::equal(core.begin(), core.end(), shape.begin() + batch_shape_.size(), shape.end())) {
+    return;
+  }
+  std::string expected = std::string(dtype.name) + "[...";
+  for (const int64_t size : core) expected += ", " + std::to_string(size);
+  throw std::invalid_argument(std::string(role) + " " + std::to_string(number) + " must be " + expected + "]");
+}
+
+void Call::CheckWholeBatch(ffi::AnyBuffer buffer) const {
+  if (!std::equal(batch_shape_.begin(), batch_shape_.end(), buffer.dimensions().begin())) {
+    throw std::invalid_argument("this kernel cannot sum a result over batch axes");
+  }
+}
+
+Call::Shape Call::BatchStrides(ffi::AnyBuffer buffer) const {
+  Shape strides(batch_shape_.size());
+  int64_t stride = 1;
+  for (size_t axis = buffer.dimensions().size(); axis-- > 0; stride *= buffer.dimensions()[axis]) {
+    if (axis < strides.size() && buffer.dimensions()[axis] != 1) strides[axis] = stride;
+  }
+  return strides;
+}
+
+BatchGroups Call::GroupsOf(ffi::AnyBuffer buffer) const {
+  const size_t rank = batch_shape_.size();
+  Shape kept(rank), summed(rank), strides(rank);
+  int64_t stride = 1, groups = 1, members = 1;
+  for (size_t axis = rank; axis-- > 0; stride *= batch_shape_[axis]) {
+    strides[axis] = stride;
+    groups *= kept[axis] = buffer.dimensions()[axis];
+    members *= summed[axis] = kept[axis] == 1 ? batch_shape_[axis] : 1;
+  }
+  return {ToInt(groups, "the batch size"), ToInt(members, "the batch size"), BatchMap(kept, strides), BatchMap(summed, strides)};
+}
+
+Scratch Call::Workspace(int result) const {
+  const ffi::AnyBuffer buffer = OutputBuffer(result);
+  CheckWholeBatch(buffer);
+  char* data = static_cast<char*>(buffer.untyped_data());
+  const int64_t padding = -reinterpret_cast<uintptr_t>(data) % 16;
+  return {data + padding, Max<int64_t>(buffer.size_bytes() - padding, 0) / Max(batch_, 1) / 16 * 16};
+}
+
+bool Call::empty() const {
+  for (size_t i = 0; i < results_.size(); ++i) {
+    const auto shape = OutputBuffer(i).dimensions();
+    if (std::find(shape.begin(), shape.end(), 0) == shape.end()) return false;
+  }
+  return true;
+}
+
+}  // namespace jo

@@ -1,0 +1,83 @@
+// A custom call's buffers and attributes, checked and turned into what kernels take.
+//
+// Every call that the primitive factory makes has the same form. All buffers start with `batch_rank` axes, and
+// an operand's may have size 1 to be shared. Bit i of `absent` says that optional operand i was left out.
+// Scratch, if any, is a last result of bytes. Any mismatch throws, so a kernel can trust its sizes.
+#pragma once
+
+#include <initializer_list>
+#include <string>
+#include <vector>
+
+#include "csrc/common/batch.h"
+#include "csrc/common/device.h"
+#include "xla_ffi/dtypes.h"
+
+namespace jo {
+
+class Call {
+ public:
+  using Shape = std::vector<int64_t>;
+
+  Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes);
+
+  int batch() const { return batch_; }
+
+  template <typename T>
+  T Attribute(std::string_view name) const {
+    auto value = attributes_.get<T>(name);
+    if (value.has_error()) throw std::invalid_argument("attribute " + std::string(name) + ": " + value.error().message());
+    return *value;
+  }
+
+  bool Has(int operand) const { return !(absent_ >> operand & 1); }
+  ffi::DataType InputType(int operand) const { return InputBuffer(operand).element_type(); }
+
+  // The size of an axis, counted from the first that is not a batch axis.
+  int InputSize(int operand, int axis) const { return CoreSize(InputBuffer(operand), axis); }
+  int OutputSize(int result, int axis) const { return CoreSize(OutputBuffer(result), axis); }
+
+  template <typename T>
+  Operand<T> Input(int operand, const Shape& core) const {
+    const ffi::AnyBuffer buffer = InputBuffer(operand);
+    Check(buffer, DtypeOf<T>::value, core, "operand", operand);
+    return {static_cast<const T*>(buffer.untyped_data()), BatchMap(batch_shape_, BatchStrides(buffer))};
+  }
+
+  template <typename T>
+  Operand<T> OptionalInput(int operand, const Shape& core) const {
+    return Has(operand) ? Input<T>(operand, core) : Operand<T>{};
+  }
+
+  // With `groups`, the result may be summed over batch axes, which then have size 1.
+  template <typename T>
+  T* Output(int result, const Shape& core, BatchGroups* groups = nullptr) const {
+    const ffi::AnyBuffer buffer = OutputBuffer(result);
+    Check(buffer, DtypeOf<T>::value, core, "result", result);
+    groups ? void(*groups = GroupsOf(buffer)) : CheckWholeBatch(buffer);
+    return static_cast<T*>(buffer.untyped_data());
+  }
+
+  Scratch Workspace(int result) const;
+
+  // True when there is nothing to write, and so no kernel to run.
+  bool empty() const;
+
+ private:
+  ffi::AnyBuffer InputBuffer(int operand) const;
+  ffi::AnyBuffer OutputBuffer(int result) const;
+  int CoreSize(ffi::AnyBuffer buffer, int axis) const;
+  void Check(ffi::AnyBuffer buffer, Dtype dtype, const Shape& core, const char* role, int number) const;
+  void CheckWholeBatch(ffi::AnyBuffer buffer) const;
+  Shape BatchStrides(ffi::AnyBuffer buffer) const;
+  BatchGroups GroupsOf(ffi::AnyBuffer buffer) const;
+
+  ffi::RemainingArgs operands_;
+  ffi::RemainingRets results_;
+  ffi::Dictionary attributes_;
+  uint64_t absent_;
+  Shape batch_shape_;
+  int batch_;
+};
+
+}  // namespace jo

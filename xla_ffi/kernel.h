@@ -1,0 +1,56 @@
+// Turns a handler into an XLA custom call that dispatches on the dtype of operand 0.
+//
+// A handler is a struct with `template <typename T> static void Run(const Context&, const Call&)`.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "xla_ffi/call.h"
+#include "xla_ffi/context.h"
+
+namespace jo {
+
+struct Kernel {
+  std::string_view name;
+  std::vector<std::string_view> dtypes;
+  XLA_FFI_Handler* handler;
+};
+
+template <typename Handler, typename... Ts>
+void Dispatch(const Context& context, const Call& call) {
+  const ffi::DataType type = call.InputType(0);
+  if (((type == DtypeOf<Ts>::value.id && (Handler::template Run<Ts>(context, call), true)) || ...)) return;
+  throw std::invalid_argument(("operand 0 must be one of:" + ... + (" " + std::string(DtypeOf<Ts>::value.name))));
+}
+
+// Once for each handler. No handler synchronises or allocates on the GPU, so all may join a CUDA graph.
+template <typename Handler, typename... Ts>
+Kernel Declare(std::string_view name, Types<Ts...>) {
+  const auto run = [name](XlaDevice device, ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes) {
+    const auto fail = [&](ffi::ErrorCode code, const std::exception& error) {
+      return ffi::Error(code, "jax_ops." + std::string(name) + ": " + error.what());
+    };
+    try {
+      const Call call(operands, results, attributes);
+      if (!call.empty()) Dispatch<Handler, Ts...>(Context(device), call);
+      return ffi::Error::Success();
+    } catch (const std::invalid_argument& error) {
+      return fail(ffi::ErrorCode::kInvalidArgument, error);
+    } catch (const std::exception& error) {
+      return fail(ffi::ErrorCode::kInternal, error);
+    }
+  };
+  static const ffi::Ffi* const bound = ffi::Ffi::Bind()
+                                           .Ctx<XlaContext>()
+                                           .RemainingArgs()
+                                           .RemainingRets()
+                                           .Attrs()
+                                           .To(run, {ffi::Traits::kCmdBufferCompatible})
+                                           .release();
+  return {name, {DtypeOf<Ts>::value.name...}, [](XLA_FFI_CallFrame* frame) { return bound->Call(frame); }};
+}
+
+std::vector<Kernel> Registry();
+
+}  // namespace jo
