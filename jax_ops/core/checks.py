@@ -1,0 +1,116 @@
+"""Argument checks whose errors name the op, the argument, what was expected and what came."""
+
+import math
+import operator
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+# Kernels count with 32 bits, and leave themselves room to step past the end.
+MAX_COUNT = 2**30
+
+
+@dataclass(frozen=True)
+class Checks:
+    """The checks of one op. Those that convert return the converted value."""
+
+    op: str
+
+    def fail(self, kind: type[Exception], name: str, expected: str, got: object, hint: str = "") -> NoReturn:
+        raise kind(f"{self.op}: {name} must {expected}, got {got}.{' ' if hint else ''}{hint}")
+
+    def array(self, name: str, value: Any) -> Any:
+        """Something that `jax.jit` takes as one array. Data stays where it is."""
+        if isinstance(value, jax.Array):
+            return value
+        array = value if isinstance(value, float) else self._from_host(name, value)
+        return jnp.asarray(array) if jax.config.jax_disable_jit else array
+
+    def _from_host(self, name: str, value: Any) -> Any:
+        try:
+            array = np.asarray(value)
+        except jax.errors.TracerArrayConversionError:
+            return jnp.asarray(value)
+        except (TypeError, ValueError, RuntimeError) as error:
+            self.fail(TypeError, name, "be an array", f"a {type(value).__name__} that is not one ({error})")
+        if not jnp.issubdtype(array.dtype, jnp.number) and array.dtype != bool:
+            self.fail(TypeError, name, "be an array of numbers", type(value).__name__)
+        return array
+
+    def integers(self, name: str, value: Any) -> Any:
+        """As `array`, for integers that must keep their value."""
+        array = self.array(name, value)
+        if isinstance(array, np.ndarray) and array.size == 0 and isinstance(value, list | tuple):
+            return array.astype(np.int32)
+        dtype = getattr(array, "dtype", np.dtype(float))
+        if not jnp.issubdtype(dtype, jnp.integer):
+            self.fail(TypeError, name, "have an integer dtype", dtype, "Convert it with .astype(jnp.int32).")
+        kept = jax.dtypes.canonicalize_dtype(dtype)
+        if isinstance(array, np.ndarray) and kept != dtype and (array.astype(kept) != array).any():
+            span = f"values from {array.min()} to {array.max()}"
+            self.fail(ValueError, name, f"fit in {kept} while jax_enable_x64 is off", span)
+        return array
+
+    def float_dtype(self, **arrays: Array) -> np.dtype[Any]:
+        """The type of box arithmetic: float64 if one of these real arrays is, else float32."""
+        for name, x in arrays.items():
+            if not (jnp.issubdtype(x.dtype, jnp.floating) or jnp.issubdtype(x.dtype, jnp.integer)):
+                self.fail(TypeError, name, "have a floating or integer dtype", x.dtype)
+        return np.dtype(np.float64 if any(x.dtype == np.float64 for x in arrays.values()) else np.float32)
+
+    def boxes(self, name: str, x: Array, form: str = "[..., N, 4]", *, min_rank: int = 2, hint: str = "") -> None:
+        if x.ndim < min_rank or x.shape[-1] != 4:
+            self.fail(ValueError, name, f"have shape {form}", x.shape, hint)
+
+    def shape(self, name: str, x: Array, expected: tuple[int, ...], reason: str, hint: str = "") -> None:
+        if x.shape != expected:
+            self.fail(ValueError, name, f"have shape {expected} to match {reason}", x.shape, hint)
+
+    def scalar(self, name: str, x: Array, dtype: np.dtype[Any], batch: tuple[int, ...]) -> Array:
+        """A threshold or scale: one for all, or one for each batch item."""
+        self.float_dtype(**{name: x})
+        if x.shape not in ((), batch):
+            self.fail(ValueError, name, "be a scalar" + (f" or have shape {batch}" if batch else ""), f"shape {x.shape}")
+        return x.astype(dtype)
+
+    def count(self, name: str, *sizes: int, limit: int = MAX_COUNT) -> None:
+        """A limit on a product of sizes. Symbolic sizes pass."""
+        total = math.prod(sizes)
+        if isinstance(total, int) and total > limit:
+            self.fail(ValueError, name, f"be at most {limit:,}", f"{total:,}")
+
+    def integer(self, name: str, value: Any, *, minimum: int | None = None, limit: int = MAX_COUNT) -> int:
+        """A static integer."""
+        if jax.export.is_symbolic_dim(value):
+            return value  # type: ignore[no-any-return]
+        if isinstance(value, bool) or not hasattr(value, "__index__"):
+            self.fail(TypeError, name, "be an integer", repr(value))
+        try:
+            number = operator.index(value)
+        except TypeError:
+            self.fail(TypeError, name, "be a static integer", *_describe_dynamic(value))
+        if minimum is not None and number < minimum:
+            self.fail(ValueError, name, f"be at least {minimum}", number)
+        self.count(name, number, limit=limit)
+        return number
+
+    def flag(self, name: str, value: Any) -> bool:
+        if not isinstance(value, bool | np.bool_):
+            self.fail(TypeError, name, "be True or False", *_describe_dynamic(value))
+        return bool(value)
+
+    def choice(self, name: str, value: Any, options: Collection[str]) -> str:
+        if not isinstance(value, str) or value not in options:
+            self.fail(ValueError, name, f"be one of {', '.join(map(repr, options))}", repr(value))
+        return value
+
+
+def _describe_dynamic(value: Any) -> tuple[str, str]:
+    if isinstance(value, jax.core.Tracer):
+        return "a traced value", "Under jax.jit, close over it or list it in static_argnames."
+    return repr(value), ""

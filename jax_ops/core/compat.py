@@ -1,0 +1,57 @@
+"""The one file that knows JAX's versions and private names."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+from jax._src import dispatch, sharding_impls
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+from jax.sharding import PartitionSpec
+
+
+def new_primitive(name: str) -> Primitive:
+    """A primitive with several results that runs eagerly by compiling itself, and whose lowering sees its devices."""
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(partial(dispatch.apply_primitive, primitive))
+    dispatch.prim_requires_devices_during_lowering.add(primitive)
+    return primitive
+
+
+def vary_alike(operands: Sequence[Any]) -> list[Any]:
+    """Inside `shard_map`, makes every operand vary over each mesh axis that any of them does."""
+    varying = [jax.typeof(x).manual_axis_type.varying for x in operands]
+    every = frozenset().union(*varying)
+    return [
+        x if own == every else jax.lax.pcast(x, tuple(sorted(every - own, key=str)), to="varying")
+        for x, own in zip(operands, varying, strict=True)
+    ]
+
+
+def result_aval(operands: Sequence[ShapedArray], shape: Sequence[int], dtype: Any, spec: Sequence[Any]) -> ShapedArray:
+    """The type of a result on its operands' mesh. `spec` covers the leading axes."""
+    like = next((x for x in operands if not x.sharding.mesh.empty), operands[0])
+    sharding = like.sharding.update(spec=PartitionSpec(*spec, *[None] * (len(shape) - len(spec))))
+    return ShapedArray(tuple(shape), dtype, sharding=sharding, manual_axis_type=like.manual_axis_type)
+
+
+def is_exporting(ctx: mlir.LoweringRuleContext) -> bool:
+    return bool(ctx.module_context.lowering_parameters.for_export)
+
+
+def lowering_platforms(ctx: mlir.LoweringRuleContext) -> Sequence[str]:
+    return ctx.platforms or ctx.module_context.platforms
+
+
+def will_be_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether XLA will split this program over devices, and can call back into Python to do so.
+
+    It cannot in an exported program, nor for the mesh axes that a `shard_map` leaves automatic.
+    """
+    context = ctx.module_context.axis_context
+    if is_exporting(ctx) or not isinstance(context, sharding_impls.ShardingContext):
+        return False
+    return context.num_devices > 1 and context.device_assignment is not None

@@ -1,0 +1,94 @@
+"""Loads the compiled modules and registers their kernels with XLA."""
+
+import importlib
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}  # JAX's name for each, and XLA's
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A row of `kernels()`."""
+
+    op: str
+    platform: str
+    dtypes: tuple[str, ...]
+
+
+class KernelTable(tuple[Kernel, ...]):
+    """A tuple of kernels that prints as a table."""
+
+    def __repr__(self) -> str:
+        rows = [("op", "platform", "dtypes"), *((k.op, k.platform, ", ".join(k.dtypes)) for k in self)]
+        width = max(len(row[0]) for row in rows)
+        return "\n".join(f"{op:{width}}  {platform:8}  {dtypes}" for op, platform, dtypes in rows)
+
+
+def kernels() -> KernelTable:
+    """Lists the compiled kernels of this install.
+
+    Returns:
+        A tuple of rows with the fields `op`, `platform` (`"cpu"` or `"cuda"`) and `dtypes`, which prints as a
+        table. An op converts other dtypes to one of these where its documentation says so.
+
+    Examples:
+        >>> [k.dtypes for k in jo.kernels() if k.op == "nms" and k.platform == "cpu"]
+        [('float32', 'float64')]
+    """
+    return KernelTable(sorted(_kernels.values(), key=lambda k: (k.op, k.platform)))
+
+
+def target(op: str) -> str:
+    """The name of an op's custom call."""
+    return f"jax_ops_{op}"
+
+
+def describe(platform: str) -> str:
+    """How a platform's kernels were built, or why there are none."""
+    return _builds.get(platform) or f"none. {_failures[platform]}"
+
+
+def check_dtype(op: str, argument: str, dtype: np.dtype[Any], hint: str = "") -> None:
+    dtypes = _kernels[op, "cpu"].dtypes
+    if dtype.name not in dtypes:
+        raise TypeError(f"{op}: {argument} must have one of the dtypes {', '.join(dtypes)}, got {dtype}.{hint}")
+
+
+def check_platform(op: str, platform: str, *, must_run_here: bool) -> None:
+    on_cpu = "run it on the CPU, with jax.device_put(x, jax.devices('cpu')[0]) or JAX_PLATFORMS=cpu."
+    if platform not in PLATFORMS:
+        raise NotImplementedError(f"{op}: jax_ops runs on cpu and cuda, not on {platform}. You can {on_cpu}")
+    if must_run_here and platform in _failures:
+        raise RuntimeError(f"{op}: jax_ops has no kernels for {platform}. {_failures[platform]} Or {on_cpu}")
+
+
+def _load(platform: str) -> None:
+    module = importlib.import_module(f"jax_ops._{platform}")
+    _builds[platform] = module.build
+    for op, (dtypes, handler) in module.registry().items():
+        jax.ffi.register_ffi_target(target(op), handler, platform=PLATFORMS[platform])
+        _kernels[op, platform] = Kernel(op, platform, tuple(dtypes))
+
+
+_kernels: dict[tuple[str, str], Kernel] = {}
+_builds: dict[str, str] = {}
+_failures: dict[str, str] = {}
+
+try:
+    _load("cpu")
+except ModuleNotFoundError as error:
+    raise ImportError(
+        "jax_ops has no compiled kernels here. In a checkout, run `make build` and use .venv/bin/python; "
+        "after `pip install`, start Python outside the checkout."
+    ) from error
+
+try:
+    _load("cuda")
+except ModuleNotFoundError:
+    _failures["cuda"] = "It was built without CUDA: put nvcc on the PATH and reinstall it from source."
+except ImportError as error:
+    _failures["cuda"] = f"Its CUDA module failed to load ({error}): reinstall it from source on this machine."

@@ -1,0 +1,1 @@
+"""Detection ops. Private: their public names are in `jax_ops` itself."""

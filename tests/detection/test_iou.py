@@ -1,0 +1,93 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jax_ops as jo
+from tests.inputs import assert_close, assert_same, clustered_boxes, normal, spoil
+from tests.oracles import boxes as oracle
+
+KINDS = ["iou", "giou", "diou", "ciou"]
+
+
+@pytest.mark.parametrize(("n", "m"), [(1, 1), (600, 3), (3, 600), (257, 256), (40, 129)])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_iou_is_exactly_the_formula(device, rng, x64, n, m, dtype):
+    a, b = np.split(clustered_boxes(rng, 2, n + m, per_object=50, dtype=dtype), [n], axis=1)
+    assert_same(jo.box_iou(a, b), oracle.box_iou(a, b))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@given(seed=st.integers(0, 2**32 - 1), pixel_offset=st.booleans())
+def test_all_kinds_on_a_small_grid(device, kind, seed, pixel_offset):
+    """Small integers make many boxes equal, touching, empty or inverted."""
+    a, b = np.random.default_rng(seed).integers(4, size=(2, 30, 4))
+    options = {"kind": kind, "pixel_offset": pixel_offset}
+    expected = oracle.box_iou(a.astype(float), b.astype(float), **options)
+    assert_close(jo.box_iou(a, b, **options), expected)
+    assert_close(jo.box_iou(a, b, all_pairs=False, **options), expected.diagonal())
+    assert np.isfinite(jax.grad(lambda a: jo.box_iou(a, b, **options).sum())(a.astype(np.float32))).all()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_gradients_match_differences(device, rng, x64, kind):
+    a, b = np.split(clustered_boxes(rng, 16, dtype=float), 2)
+    da, db, step = normal(rng, 8, 4, dtype=float), normal(rng, 8, 4, dtype=float), 1e-5
+    alpha = oracle.box_iou(a, b, kind="alpha")  # held constant
+    ahead, behind = (oracle.box_iou(a + h * da, b + h * db, kind=kind, alpha=alpha) for h in (step, -step))
+    expected = (ahead - behind) / (2 * step)
+    assert_close(jax.jvp(lambda a, b: jo.box_iou(a, b, kind=kind), (a, b), (da, db))[1], expected, 1e-6)
+    for_a, for_b = jax.grad(lambda a, b: jo.box_iou(a, b, kind=kind).sum(), (0, 1))(a, b)
+    assert_close((for_a * da).sum() + (for_b * db).sum(), expected.sum(), 1e-6)
+
+
+@pytest.mark.parametrize("pixel_offset", [False, True])
+def test_hostile_boxes_have_iou_0_and_no_gradient(device, rng, pixel_offset):
+    boxes = spoil(rng, clustered_boxes(rng, 100, per_object=50), 0.2)
+    iou, pull = jax.vjp(lambda boxes: jo.box_iou(boxes, boxes, pixel_offset=pixel_offset), boxes)
+    assert_same(iou, oracle.box_iou(boxes, boxes, pixel_offset=pixel_offset))
+    (gradient,) = pull(jnp.ones_like(iou))
+    assert not gradient[~np.asarray(iou).any(1)].any()
+    assert np.isfinite(gradient).all()
+
+
+def test_empty_and_inverted_boxes(device):
+    boxes = np.array([[0, 0, 2, 2], [5, 5, 5, 9], [5, 5, 5, 9], [4, 0, 2, 2]], np.float32)
+    assert_same(jo.box_iou(boxes, boxes), np.diag(np.float32([1, 0, 0, 0])))
+    assert np.isfinite(jax.grad(lambda boxes: jo.box_iou(boxes, boxes).sum())(boxes)).all()
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16, jnp.int16, jnp.uint8])
+def test_narrow_boxes_are_promoted(device, dtype):
+    a, b = jnp.array([[0, 0, 250, 240]], dtype), jnp.array([[0, 0, 250, 120]], dtype)
+    assert_same(jo.box_iou(a, b), np.float32([[0.5]]))
+    assert_same(jo.box_iou(a, b, all_pairs=False), np.float32([0.5]))
+
+
+def test_one_set_may_be_shared_by_the_batch(device, rng):
+    shared, batch = clustered_boxes(rng, 5), clustered_boxes(rng, 2, 3, 5)
+    assert_same(jo.box_iou(shared, batch), oracle.box_iou(shared, batch))
+    assert_same(jo.box_iou(batch, shared), oracle.box_iou(batch, shared))
+    assert_close(jo.box_iou(batch, shared, all_pairs=False), oracle.overlap(batch, shared))
+
+
+def test_reverse_mode_saves_nothing_per_pair(rng):
+    a, b = clustered_boxes(rng, 200), clustered_boxes(rng, 300)
+    _, pull = jax.vjp(lambda a, b: jo.box_iou(a, b, kind="ciou"), a, b)
+    assert sum(leaf.size for leaf in jax.tree.leaves(pull)) < 200 * 300
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"kind": "jaccard"}, "kind must be one of 'iou', 'giou', 'diou', 'ciou', got 'jaccard'"),
+        ({"a": np.zeros(4)}, r"a must have shape \[..., N, 4\], got \(4,\)"),
+        ({"b": np.zeros((3, 3, 4))}, r"b must have shape \(2, 3, 4\) to match the batch axes"),
+        ({"b": np.zeros((2, 1, 4)), "all_pairs": False}, r"b must have shape \(2, 3, 4\) to match a .* row by row"),
+    ],
+)
+def test_bad_arguments(change, message):
+    with pytest.raises(ValueError, match=f"^box_iou: {message}"):
+        jo.box_iou(**{"a": np.zeros((2, 3, 4)), "b": np.zeros((2, 3, 4))} | change)
