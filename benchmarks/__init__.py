@@ -1,0 +1,1 @@
+"""Speed beside torchvision and plain JAX. Run with `make bench`."""

@@ -1,0 +1,135 @@
+"""What a benchmark row is, and how it is checked and timed."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+try:
+    import torch
+    import torchvision
+except ImportError:
+    torch = torchvision = None
+
+METHOD = (
+    "Calls are queued back to back with one wait at the end. Each figure is the median of five such runs, in "
+    "microseconds a call; a peer that takes over a quarter of a second runs once. Each peer's answer is first checked "
+    "against ours, and where a peer has several forms the fastest counts."
+)
+
+
+@dataclass(frozen=True)
+class Call:
+    """One way to do a row's work, on inputs that are already on the device."""
+
+    run: Callable[[], Any]
+    wait: Callable[[Any], Any]
+    answer: Callable[[Any], np.ndarray]  # its result, in the form of ours
+    tolerance: float = 0.0  # of the row's distance from our answer
+    bytes_moved: int = 0
+    scratch_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Contest:
+    ours: Call
+    peers: dict[str, Sequence[Call]]  # "torch" and "jax"
+    distance: Callable[[np.ndarray, np.ndarray], float]
+
+
+@dataclass(frozen=True)
+class Row:
+    """A row is held to `speedup` times the faster peer, or to twice the cost per byte of row `like`, or to nothing."""
+
+    name: str
+    work: str
+    build: Callable[[bool], Contest]  # told whether peers are wanted
+    speedup: float | None = None
+    cpu_speedup: float | None = None
+    like: str | None = None
+    x64: bool = False
+
+
+@dataclass(frozen=True)
+class Measurement:
+    row: Row
+    ours: float
+    bytes_moved: int
+    scratch_bytes: int
+    peers: dict[str, float] = field(default_factory=dict)
+
+
+def on_gpu() -> bool:
+    return jax.default_backend() == "gpu"
+
+
+def has_torch() -> bool:
+    return torch is not None and (torch.cuda.is_available() or not on_gpu())
+
+
+def jax_call(function: Callable[..., Any], *args: Any, tolerance: float = 0.0) -> Call:
+    args = jax.tree.map(jnp.asarray, args)
+    jitted = jax.jit(function)
+    memory = jitted.lower(*args).compile().memory_analysis()
+    moved = memory.argument_size_in_bytes + memory.output_size_in_bytes
+
+    def answer(result: Any) -> np.ndarray:
+        return np.asarray(jax.tree.leaves(result)[0])
+
+    return Call(lambda: jitted(*args), jax.block_until_ready, answer, tolerance, moved, memory.temp_size_in_bytes)
+
+
+def tensor(array: Any, dtype: Any = None) -> Any:
+    array = np.array(array, np.float32 if array.dtype == jnp.bfloat16 else None)
+    return torch.as_tensor(array, dtype=dtype, device="cuda" if on_gpu() else "cpu")
+
+
+def torch_call(run: Callable[[], Any], answer: Callable[[Any], np.ndarray], tolerance: float) -> Call:
+    return Call(run, lambda _: on_gpu() and torch.cuda.synchronize(), answer, tolerance)
+
+
+def microseconds(call: Call, seconds_a_run: float = 0.1) -> float:
+    """The call must have run once already."""
+
+    def timed(repeats: int) -> float:
+        start = time.perf_counter()
+        for _ in range(repeats):
+            result = call.run()
+        call.wait(result)
+        return (time.perf_counter() - start) / repeats
+
+    once = timed(1)
+    if once > 0.25:
+        return once * 1e6
+    repeats = int(np.clip(seconds_a_run / timed(1), 1, 200))
+    return statistics.median(timed(repeats) for _ in range(5)) * 1e6
+
+
+def empty_call() -> float:
+    call = jax_call(lambda x: x + 1, np.zeros(4, np.float32))
+    call.wait(call.run())
+    return microseconds(call)
+
+
+def measure(row: Row) -> Measurement:
+    with jax.enable_x64(row.x64):
+        return _check_and_time(row, row.build(row.like is None))
+
+
+def _check_and_time(row: Row, contest: Contest) -> Measurement:
+    result = contest.ours.wait(contest.ours.run())
+    expected = contest.ours.answer(result) if contest.peers else None
+    del result
+    for name, calls in contest.peers.items():
+        for call in calls:
+            distance = contest.distance(call.answer(call.run()), expected)
+            if not distance <= call.tolerance:
+                raise SystemExit(f"{row.name}: {name} differs from jax_ops by {distance:.3g}, over {call.tolerance}")
+    ours = microseconds(contest.ours)
+    peers = {name: min(map(microseconds, calls)) for name, calls in contest.peers.items() if calls}
+    return Measurement(row, ours, contest.ours.bytes_moved, contest.ours.scratch_bytes, peers)

@@ -1,0 +1,66 @@
+"""What a JAX user writes without jax_ops, for one image."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+def box_iou(a: Array, b: Array) -> Array:
+    a, b = a[:, None], b[None]
+    sides = jnp.maximum(jnp.minimum(a[..., 2:], b[..., 2:]) - jnp.maximum(a[..., :2], b[..., :2]), 0)
+    shared = sides.prod(-1)
+    return shared / ((a[..., 2:] - a[..., :2]).prod(-1) + (b[..., 2:] - b[..., :2]).prod(-1) - shared)
+
+
+def nms_by_loop(boxes: Array, scores: Array, labels: Array | None, threshold: float, size: int) -> Array:
+    """Takes the best box left, `size` times."""
+
+    def take(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        count, left, indices = state
+        best = left.argmax()
+        beaten = box_iou(boxes[best][None], boxes)[0] > threshold
+        if labels is not None:
+            beaten &= labels == labels[best]
+        indices = indices.at[count].set(jnp.where(left[best] > -jnp.inf, best, -1))
+        return count + 1, jnp.where(beaten | (jnp.arange(len(left)) == best), -jnp.inf, left), indices
+
+    start = jnp.int32(0), scores, jnp.full(size, -1)
+    if size < len(scores):  # a fixed trip count keeps the host out of the loop
+        return lax.fori_loop(0, size, lambda _, state: take(state), start)[2]
+    return lax.while_loop(lambda state: state[1].max() > -jnp.inf, take, start)[2]
+
+
+def nms_by_matrix(boxes: Array, scores: Array, labels: Array | None, threshold: float, size: int) -> Array:
+    """Fills the N x N matrix, and iterates "kept unless a kept box beats it" to its fixed point."""
+    order = jnp.argsort(-scores)
+    beats = jnp.triu(box_iou(boxes[order], boxes[order]) > threshold, 1)
+    if labels is not None:
+        beats &= labels[order][:, None] == labels[order]
+    everything = jnp.ones(len(order), bool)
+    kept, _ = lax.while_loop(
+        lambda state: (state[0] != state[1]).any(),
+        lambda state: (~(beats & state[0][:, None]).any(0), state[0]),
+        (everything, ~everything),
+    )
+    (places,) = jnp.nonzero(kept, size=size, fill_value=-1)
+    return jnp.where(places < 0, -1, order[places])
+
+
+def roi_align(features: Array, rois: Array, bins: int, scale: float, ratio: int) -> Array:
+    """One gather of every sample's corners. It needs a fixed sampling ratio."""
+    height, width, channels = features.shape
+
+    def corners(low: Array, high: Array, size: int) -> tuple[Array, Array]:
+        x = low - 0.5 + (jnp.arange(bins * ratio) + 0.5) / (bins * ratio) * (high - low)
+        share = ((x >= -1) & (x <= size)) / ratio
+        x = jnp.clip(x, 0, size - 1)
+        near = x.astype(jnp.int32)
+        pixels = jnp.stack([near, jnp.minimum(near + 1, size - 1)], -1)
+        return pixels.ravel(), (jnp.stack([near + 1 - x, x - near], -1) * share[:, None]).ravel()
+
+    def pool(roi: Array) -> Array:
+        (rows, down), (columns, across) = corners(roi[1], roi[3], height), corners(roi[0], roi[2], width)
+        taps = features.reshape(-1, channels)[rows[:, None] * width + columns] * jnp.outer(down, across)[..., None]
+        return taps.reshape(bins, 2 * ratio, bins, 2 * ratio, channels).sum((1, 3)).astype(features.dtype)
+
+    return jax.vmap(pool)(rois * scale)

@@ -1,0 +1,82 @@
+"""Turns measurements into a Markdown table and a chart."""
+
+import os
+import platform
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+from matplotlib.figure import Figure
+
+import jax_ops as jo
+from benchmarks.harness import METHOD, Measurement, has_torch, on_gpu, torch, torchvision
+
+_NEAR_FLOOR = 1.5  # a call with more operands and results costs the host up to this many empty calls
+HEADER = (
+    "| Row | Work | jax_ops | torch | plain JAX | Result | Target | Scratch |\n|---|---|--:|--:|--:|--:|--:|--:|"
+)
+
+
+def setting() -> str:
+    """The hardware and versions."""
+    if on_gpu():
+        hardware = jax.devices()[0].device_kind
+    else:
+        info = Path("/proc/cpuinfo")
+        names = [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
+        name = names[0].partition(":")[2].strip() if names else platform.machine()
+        hardware = f"{name}, {os.cpu_count()} threads, every row at batch 1"
+    peers = f"torch {torch.__version__}, torchvision {torchvision.__version__}" if has_torch() else "no torch"
+    return f"{hardware}; jax_ops {jo.__version__}, JAX {jax.__version__}, {peers}"
+
+
+def line(measured: Measurement, earlier: dict[str, Measurement], floor: float) -> str:
+    row, result, target = measured.row, "", ""
+    if row.like is not None:
+        like = earlier[row.like]
+        cost = measured.ours / measured.bytes_moved / (like.ours / like.bytes_moved)
+        at_floor = cost > 2 and measured.ours <= _NEAR_FLOOR * floor
+        result = "at the floor" if at_floor else f"{cost:.2f}x cost a byte"
+        target = f"2x `{row.like}`" + ("" if at_floor or cost <= 2 else " **missed**")
+    elif measured.peers:
+        speedup = min(measured.peers.values()) / measured.ours
+        result = f"{speedup:.1f}x faster"
+        if wanted := (row.speedup if on_gpu() else row.cpu_speedup):
+            target = f"{wanted:g}x" + ("" if speedup >= wanted else " **missed**")
+    times = [measured.ours, measured.peers.get("torch"), measured.peers.get("jax")]
+    scratch = f"{measured.scratch_bytes / 1e6:.2f} MB" if measured.scratch_bytes >= 5000 else "0"
+    cells = [f"`{row.name}`", row.work, *("" if t is None else f"{t:,.0f}" for t in times), result, target, scratch]
+    return f"| {' | '.join(cells)} |"
+
+
+def write(folder: Path, measurements: dict[str, Measurement], floor: float) -> list[Path]:
+    name = "gpu" if on_gpu() else "cpu"
+    table, picture = folder / f"{name}.md", folder / f"{name}.png"
+    folder.mkdir(parents=True, exist_ok=True)
+    parts = [f"# Speed on the {name.upper()}", f"{setting()}.", f"{METHOD} An empty jitted call takes {floor:.0f}."]
+    contested = [m for m in measurements.values() if m.peers]
+    if contested:
+        _chart([m for m in contested if (m.row.speedup or 0) > 1] or contested).savefig(picture, dpi=110)
+        parts.append(f"![Microseconds a call for jax_ops, torchvision and plain JAX]({picture.name})")
+    parts.append("\n".join([HEADER, *(line(m, measurements, floor) for m in measurements.values())]))
+    table.write_text("\n\n".join(parts) + "\n")
+    return [table, picture] if contested else [table]
+
+
+def _chart(measurements: Sequence[Measurement]) -> Figure:
+    figure = Figure(figsize=(9, 1.5 + 0.55 * len(measurements)), layout="constrained")
+    axes = figure.subplots()
+    series = {"ours": ("jax_ops", "#0072b2"), "torch": ("torchvision", "#e69f00"), "jax": ("plain JAX", "#999999")}
+    for place, (key, (label, colour)) in enumerate(series.items()):
+        times = {i: t for i, m in enumerate(measurements) if (t := ({"ours": m.ours} | m.peers).get(key))}
+        if times:
+            bars = axes.barh([i + 0.28 * (place - 1) for i in times], times.values(), 0.26, label=label, color=colour)
+            axes.bar_label(bars, fmt="{:,.0f}", padding=3, fontsize=8)
+    axes.set_yticks(range(len(measurements)), [m.row.name for m in measurements])
+    axes.set(xscale="log", xlabel="microseconds a call (log scale; shorter is better)")
+    axes.set_xlim(10, 3 * axes.get_xlim()[1])
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_title(setting(), fontsize=8)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    return figure
