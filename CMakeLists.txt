@@ -41,6 +41,8 @@ function(add_platform_module name build)
   target_compile_options(${name} PRIVATE
     "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-ffp-contract=off;-fno-trapping-math;-fno-math-errno;-fopenmp-simd>"
     "$<$<COMPILE_LANGUAGE:CUDA>:-fmad=false>")
+  # GCC's unroll-and-jam turns loops over a few taps into scalar code.
+  target_compile_options(${name} PRIVATE "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-fno-loop-unroll-and-jam>")
   install(TARGETS ${name} LIBRARY DESTINATION jax_ops)
 endfunction()
 

@@ -75,7 +75,9 @@ def nms(
         shifted = [(b + 4096 * c[:, None] * labelled, s) for b, s, c in images]
         runs = [lambda: [torchvision.ops.nms(*image, threshold)[:size] for image in shifted]]
         runs += [lambda: [torchvision.ops.batched_nms(*image, threshold)[:size] for image in images]] * labelled
-        calls["torch"] = [torch_call(run, lambda kept: [k.cpu().numpy() for k in kept], 0.02 * labelled + 0.002) for run in runs]
+        calls["torch"] = [
+            torch_call(run, lambda kept: [k.cpu().numpy() for k in kept], 0.02 * labelled + 0.002) for run in runs
+        ]
     return Contest(_ours(ours, *arrays, unaligned=unaligned), calls, _share_of_other_boxes)
 
 

@@ -11,10 +11,8 @@ from matplotlib.figure import Figure
 import jax_ops as jo
 from benchmarks.harness import METHOD, Measurement, has_torch, on_gpu, torch, torchvision
 
-_NEAR_FLOOR = 1.5  # a call with more operands and results costs the host up to this many empty calls
-HEADER = (
-    "| Row | Work | jax_ops | torch | plain JAX | Result | Target | Scratch |\n|---|---|--:|--:|--:|--:|--:|--:|"
-)
+_NEAR_FLOOR = 4 / 3  # an empty call's own time varies by this much from run to run
+HEADER = "| Row | Work | jax_ops | torch | plain JAX | Result | Target | Scratch |\n|---|---|--:|--:|--:|--:|--:|--:|"
 
 
 def setting() -> str:

@@ -40,7 +40,9 @@ GROUPS = {
         _target("nms-1k", "1,000 boxes, IoU 0.5", 2.5, _with(nms, 1000)),
         _target("nms-12k", "12,000 boxes, IoU 0.7, 2,000 out", 9, _with(nms, 12_000, 0.7, 2000)),
         _target("nms-100k", "100,000 boxes, IoU 0.5, all out", 30, _with(nms, 100_000)),
-        _target("nms-batch", "16 x 5,000 boxes, labels, 100 out", 9, _with(nms, 5000, 0.5, 100, batch=16, labelled=True)),
+        _target(
+            "nms-batch", "16 x 5,000 boxes, labels, 100 out", 9, _with(nms, 5000, 0.5, 100, batch=16, labelled=True)
+        ),
         _target("roi", "8 x 512 rois, 50 x 84 x 256 float32, 7 x 7, ratio 2", 1.4, _with(roi_align)),
         _target("roi-grad", "its gradient for the features", 4, _with(roi_align, "features")),
         _target("roi-16", "`roi` in bfloat16 (torch: float16)", 2.2, _with(roi_align, **_BF16)),
@@ -61,7 +63,9 @@ GROUPS = {
     "variants": [
         Row("nms-odd", "12,347 boxes, unaligned", _with(nms, 12_347, 0.7, 2000, unaligned=True), like="nms-12k"),
         Row("nms-16", "`nms-12k` in float16", _with(nms, 12_000, 0.7, 2000, dtype=jnp.float16), like="nms-12k"),
-        Row("nms-64", "`nms-12k` in float64", _with(nms, 12_000, 0.7, 2000, dtype=jnp.float64), like="nms-12k", x64=True),
+        Row(
+            "nms-64", "`nms-12k` in float64", _with(nms, 12_000, 0.7, 2000, dtype=jnp.float64), like="nms-12k", x64=True
+        ),
         Row("nms-one", "`nms-batch` at batch 1", _with(nms, 5000, 0.5, 100, labelled=True), like="nms-batch"),
         Row("nms-many", "4,096 x 100 boxes", _with(nms, 100, batch=4096), like="nms-batch"),
         *_roi_variant("odd", "509 rois, 255 channels", count=509, channels=255),

@@ -2,9 +2,9 @@
 
 import platform
 from collections import Counter
+from importlib.metadata import version
 
 import jax
-import jaxlib
 
 import jax_ops
 from jax_ops.core import library
@@ -12,7 +12,7 @@ from jax_ops.core import library
 
 def _main() -> None:
     print(
-        f"jax_ops {jax_ops.__version__}, jax {jax.__version__}, jaxlib {jaxlib.__version__}, "
+        f"jax_ops {jax_ops.__version__}, jax {jax.__version__}, jaxlib {version('jaxlib')}, "
         f"Python {platform.python_version()}"
     )
     devices = Counter(device.device_kind for device in jax.devices())

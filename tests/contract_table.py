@@ -45,7 +45,15 @@ CASES = [
         "nms",
         "options",
         lambda boxes, scores, labels, valid, low, eta: jo.nms(
-            boxes, scores, 0.8, max_output=7, labels=labels, valid=valid, score_threshold=low, eta=eta, pixel_offset=True
+            boxes,
+            scores,
+            0.8,
+            max_output=7,
+            labels=labels,
+            valid=valid,
+            score_threshold=low,
+            eta=eta,
+            pixel_offset=True,
         ),
         lambda rng, n: (
             clustered_boxes(rng, 40 * n),

@@ -6,7 +6,8 @@ namespace jo {
 namespace {
 
 int ToInt(int64_t size, const char* what) {
-  if (size > INT32_MAX) throw std::invalid_argument(std::string(what) + " must be below 2^31, got " + std::to_string(size));
+  if (size > INT32_MAX)
+    throw std::invalid_argument(std::string(what) + " must be below 2^31, got " + std::to_string(size));
   return static_cast<int>(size);
 }
 
@@ -28,13 +29,15 @@ Call::Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Diction
     }
   }
   batch_ = 1;
-  for (const int64_t size : batch_shape_) batch_ = ToInt(int64_t{batch_} * ToInt(size, "a batch axis"), "the batch size");
+  for (const int64_t size : batch_shape_)
+    batch_ = ToInt(int64_t{batch_} * ToInt(size, "a batch axis"), "the batch size");
 }
 
 ffi::AnyBuffer Call::InputBuffer(int operand) const {
   const int position = operand - __builtin_popcountll(absent_ & ((uint64_t{1} << operand) - 1));
   auto buffer = operands_.get<ffi::AnyBuffer>(position);
-  if (!Has(operand) || buffer.has_error()) throw std::invalid_argument("operand " + std::to_string(operand) + " is missing");
+  if (!Has(operand) || buffer.has_error())
+    throw std::invalid_argument("operand " + std::to_string(operand) + " is missing");
   return *buffer;
 }
 
@@ -85,7 +88,8 @@ BatchGroups Call::GroupsOf(ffi::AnyBuffer buffer) const {
     groups *= kept[axis] = buffer.dimensions()[axis];
     members *= summed[axis] = kept[axis] == 1 ? batch_shape_[axis] : 1;
   }
-  return {ToInt(groups, "the batch size"), ToInt(members, "the batch size"), BatchMap(kept, strides), BatchMap(summed, strides)};
+  return {ToInt(groups, "the batch size"), ToInt(members, "the batch size"), BatchMap(kept, strides),
+          BatchMap(summed, strides)};
 }
 
 Scratch Call::Workspace(int result) const {

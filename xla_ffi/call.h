@@ -26,7 +26,8 @@ class Call {
   template <typename T>
   T Attribute(std::string_view name) const {
     auto value = attributes_.get<T>(name);
-    if (value.has_error()) throw std::invalid_argument("attribute " + std::string(name) + ": " + value.error().message());
+    if (value.has_error())
+      throw std::invalid_argument("attribute " + std::string(name) + ": " + value.error().message());
     return *value;
   }
 

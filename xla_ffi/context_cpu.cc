@@ -53,7 +53,8 @@ void Context::ParallelFor(int64_t count, double cost, const std::function<void(i
   constexpr double kNanosecondsWorthWaking = 30e3;
   constexpr int kRangesPerThread = 8;  // evens out uneven ranges
   if (count <= 0) return;
-  const int64_t ranges = Min<double>(count * cost / kNanosecondsWorthWaking, Min<int64_t>(count, size_ * kRangesPerThread));
+  const int64_t ranges =
+      Min<double>(count * cost / kNanosecondsWorthWaking, Min<int64_t>(count, size_ * kRangesPerThread));
   if (ranges <= 1 || size_ == 1) return body(0, count);
 
   const auto job = std::make_shared<Job>(count, CeilDiv(count, ranges), body);

@@ -18,9 +18,9 @@ struct Dtype {
 template <typename T>
 struct DtypeOf;
 
-#define JO_DTYPE(Type, id, name)                            \
-  template <>                                               \
-  struct DtypeOf<Type> {                                    \
+#define JO_DTYPE(Type, id, name)                              \
+  template <>                                                 \
+  struct DtypeOf<Type> {                                      \
     static constexpr Dtype value = {ffi::DataType::id, name}; \
   }
 JO_DTYPE(bool, PRED, "bool");

@@ -27,7 +27,8 @@ void Dispatch(const Context& context, const Call& call) {
 // Once for each handler. No handler synchronises or allocates on the GPU, so all may join a CUDA graph.
 template <typename Handler, typename... Ts>
 Kernel Declare(std::string_view name, Types<Ts...>) {
-  const auto run = [name](XlaDevice device, ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes) {
+  const auto run = [name](XlaDevice device, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                          ffi::Dictionary attributes) {
     const auto fail = [&](ffi::ErrorCode code, const std::exception& error) {
       return ffi::Error(code, "jax_ops." + std::string(name) + ": " + error.what());
     };

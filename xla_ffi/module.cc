@@ -12,7 +12,8 @@ NB_MODULE(JO_MODULE, module) {
   module.def("registry", [] {
     nb::dict kernels;
     for (const jo::Kernel& kernel : jo::Registry()) {
-      kernels[nb::cast(kernel.name)] = nb::make_tuple(kernel.dtypes, nb::capsule(reinterpret_cast<void*>(kernel.handler)));
+      kernels[nb::cast(kernel.name)] =
+          nb::make_tuple(kernel.dtypes, nb::capsule(reinterpret_cast<void*>(kernel.handler)));
     }
     return kernels;
   });

@@ -1,20 +1,22 @@
 // The channels of a pixel that one thread loads and stores.
 #pragma once
 
-#include "csrc/common/numeric.h"
+#include "csrc/common/planes.h"
 
 namespace jo {
 
 // `kWidth` neighbouring values that move in one access of up to 16 bytes.
-template <typename T, int kWidth>
+template <typename T, int kWidth = 16 / sizeof(T)>
 struct alignas(sizeof(T) * kWidth) Pack {
-  using Bits = std::conditional_t<
-      sizeof(T) * kWidth == 16, uint4,
-      std::conditional_t<sizeof(T) * kWidth == 8, uint2, std::conditional_t<sizeof(T) * kWidth == 4, uint32_t, uint16_t>>>;
+  using Bits = std::conditional_t<sizeof(T) * kWidth == 16, uint4,
+                                  std::conditional_t<sizeof(T) * kWidth == 8, uint2,
+                                                     std::conditional_t<sizeof(T) * kWidth == 4, uint32_t, uint16_t>>>;
 
   T values[kWidth];
 
-  static bool IsAligned(const void* address) { return reinterpret_cast<uintptr_t>(address) % sizeof(Pack) == 0; }
+  JO_HOST_DEVICE static bool IsAligned(const void* address) {
+    return reinterpret_cast<uintptr_t>(address) % sizeof(Pack) == 0;
+  }
 
   __device__ static Pack Load(const void* from) { return BitCast<Pack>(__ldg(static_cast<const Bits*>(from))); }
 
@@ -31,72 +33,105 @@ struct alignas(sizeof(T) * kWidth) Pack {
   }
 };
 
-// A thread's `kCount` channels, in packs of `kWidth`. Neighbouring threads take neighbouring packs, so
-// accesses coalesce. `kWidth = 1` serves any channel count, alignment and layout.
-template <typename T, int kCount_, int kWidth_>
+// `base + index * bytes` in one instruction. Written in C++ it takes four, once the compiler has hoisted the
+// widening of `bytes` out of a loop.
+template <typename T>
+__device__ __forceinline__ T* Advance(T* base, uint32_t index, uint32_t bytes) {
+  T* address;
+  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(index), "r"(bytes), "l"(base));
+  return address;
+}
+
+// A thread's `kCount` channels, in packs of `kWidth`. Neighbouring threads take neighbouring packs, so accesses
+// coalesce. `kWidth = 1` serves any channel count, alignment and layout; wider packs need channels last, a
+// whole number of packs in a pixel and an aligned array. `kWholeWarp` promises channels last and 32 lanes, which
+// makes the distance between a thread's packs a constant and so saves their address registers.
+template <typename T, int kCount_, int kWidth_, bool kWholeWarp_ = false>
 class Channels {
  public:
   using Element = T;
   static constexpr int kCount = kCount_, kWidth = kWidth_, kPacks = kCount / kWidth;
+  static constexpr bool kWholeWarp = kWholeWarp_;
 
   struct Values {
     Pack<T, kWidth> packs[kPacks];
     __device__ Wide<T> operator[](int i) const { return packs[i / kWidth][i % kWidth]; }
   };
 
-  // Reads these channels from an array, at any pixel.
+  // Reads these channels at any pixel of an array. Channels past the end read as anything.
   class Reader {
    public:
-    // Strides are in elements. Channels past the end repeat the last pack, so loads need no test.
-    __device__ Reader(const Channels& channels, const T* array, int pixel_stride, int64_t channel_stride)
-        : pixel_bytes_(pixel_stride * sizeof(T)) {
+    __device__ Reader(const Channels& channels, const T* array, Strides strides)
+        : pixel_bytes_(strides.pixel * sizeof(T)), left_(channels.end_ - channels.first_) {
 #pragma unroll
-      for (int pack = 0; pack < kPacks; ++pack) {
+      for (int pack = 0; pack < kStarts; ++pack) {
         const int channel = Min(channels.Channel(pack * kWidth), channels.end_ - kWidth);
-        starts_[pack] = reinterpret_cast<const char*>(array + channel * (kWidth > 1 ? 1 : channel_stride));
+        starts_[pack] = array + channel * (kWidth > 1 ? 1 : strides.channel);
       }
     }
 
-    __device__ Values At(int pixel) const { return AtByte(int64_t{pixel} * pixel_bytes_); }
+    __device__ Values At(int pixel) const {
+      return Load([&](const T* start) { return Advance(start, pixel, pixel_bytes_); });
+    }
 
     __device__ Values AtByte(int64_t offset) const {
-      Values values;
-#pragma unroll
-      for (int pack = 0; pack < kPacks; ++pack) values.packs[pack] = Pack<T, kWidth>::Load(starts_[pack] + offset);
-      return values;
+      return Load(
+          [&](const T* start) { return reinterpret_cast<const T*>(reinterpret_cast<const char*>(start) + offset); });
     }
 
    private:
-    const char* starts_[kPacks];
-    int pixel_bytes_;
+    static constexpr int kStarts = kWholeWarp ? 1 : kPacks;
+
+    template <typename F>
+    __device__ Values Load(F address) const {
+      Values values = {};
+      const T* first = address(starts_[0]);
+#pragma unroll
+      for (int pack = 0; pack < kPacks; ++pack) {
+        if constexpr (kWholeWarp) {
+          const int distance = pack * 32 * kWidth;
+          if (pack == 0 || distance < left_) values.packs[pack] = Pack<T, kWidth>::Load(first + distance);
+        } else {
+          values.packs[pack] = Pack<T, kWidth>::Load(pack == 0 ? first : address(starts_[pack]));
+        }
+      }
+      return values;
+    }
+
+    const T* starts_[kStarts];
+    int pixel_bytes_, left_;
   };
 
   // Thread `lane` of the `lanes` that share slice number `slice` of `total` channels.
   __device__ Channels(int slice, int lane, int lanes, int total)
-      : first_(slice * lanes * kCount + lane * kWidth), step_(lanes * kWidth), end_(total) {}
+      : first_(slice * lanes * kCount + lane * kWidth), step_((kWholeWarp ? 32 : lanes) * kWidth), end_(total) {}
 
   __device__ int Channel(int i) const { return first_ + i / kWidth * step_ + i % kWidth; }
   __device__ bool Has(int i) const { return Channel(i / kWidth * kWidth) < end_; }
 
-  // With `kWidth > 1` and a channel stride of 1, `pixel` must be aligned to a pack.
-  __device__ void Store(const Wide<T> (&values)[kCount], T* pixel, int64_t channel_stride) const {
+  __device__ void Store(const Wide<T> (&values)[kCount], T* array, int pixel, Strides strides) const {
+    const int64_t channel_stride = kWidth > 1 || kWholeWarp ? 1 : strides.channel;
+    T* address = Advance(array + first_ * channel_stride, pixel, strides.pixel * sizeof(T));
 #pragma unroll
-    for (int i = 0; i < kCount; i += kWidth) {
-      if (!Has(i)) continue;
+    for (int i = 0; i < kCount; i += kWidth, address += step_ * channel_stride) {
       Pack<T, kWidth> pack;
 #pragma unroll
       for (int j = 0; j < kWidth; ++j) pack.values[j] = Narrow<T>(values[i + j]);
-      if (kWidth > 1 && channel_stride == 1) {
-        pack.Store(pixel + Channel(i));
-      } else {
-#pragma unroll
-        for (int j = 0; j < kWidth; ++j) pixel[Channel(i + j) * channel_stride] = pack.values[j];
-      }
+      if (Has(i)) pack.Store(address);
     }
   }
 
  private:
   int first_, step_, end_;
 };
+
+// 32 bytes of sums a thread, loaded 16 bytes at a time or one value at a time.
+template <typename T>
+using PackedChannels = Channels<T, 32 / sizeof(Wide<T>), 16 / sizeof(T)>;
+template <typename T, bool kWholeWarp = false>
+using LooseChannels = Channels<T, 32 / sizeof(Wide<T>), 1, kWholeWarp>;
+// For images, whose channels all fit one thread.
+template <typename T>
+using FewChannels = Channels<T, 4, 1>;
 
 }  // namespace jo

@@ -17,8 +17,9 @@ inline void CheckCuda(cudaError_t error) {
   if (error == cudaSuccess) return;
   std::string message = cudaGetErrorString(error);
   if (error == cudaErrorNoKernelImageForDevice || error == cudaErrorUnsupportedPtxVersion) {
-    message += ". This build of jax_ops has no code for this GPU: reinstall it from source on this machine, "
-               "or with CMAKE_CUDA_ARCHITECTURES set to the GPU's compute capability";
+    message +=
+        ". This build of jax_ops has no code for this GPU: reinstall it from source on this machine, "
+        "or with CMAKE_CUDA_ARCHITECTURES set to the GPU's compute capability";
   } else if (error == cudaErrorInsufficientDriver) {
     message += ". jax_ops was built with CUDA " + std::to_string(CUDART_VERSION / 1000) +
                ": update the NVIDIA driver, or reinstall jax_ops from source with an older nvcc";
@@ -43,7 +44,8 @@ struct Grid {
 template <typename... Params>
 void Launch(CudaStream stream, Grid grid, void (*kernel)(Params...), const Params&... params) {
   if (grid.blocks == 0) return;
-  if (grid.blocks > INT32_MAX) throw std::invalid_argument("the work needs 2^31 thread blocks or more: split the batch");
+  if (grid.blocks > INT32_MAX)
+    throw std::invalid_argument("the work needs 2^31 thread blocks or more: split the batch");
   cudaLaunchAttribute cooperative = {};
   cooperative.id = cudaLaunchAttributeCooperative;
   cooperative.val.cooperative = 1;

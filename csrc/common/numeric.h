@@ -65,6 +65,18 @@ JO_HOST_DEVICE T Clamp(T x, T low, T high) {
   return Min(Max(x, low), high);
 }
 
+// `a / b`, given `1 / b`. The GPU corrects the product once, which rounds as a division would unless it
+// overflows or underflows, in a third of the instructions.
+template <typename T>
+JO_HOST_DEVICE T Divide(T a, T b, T reciprocal) {
+#ifdef __CUDA_ARCH__
+  const T guess = a * reciprocal;
+  return fma(fma(-guess, b, a), reciprocal, guess);
+#else
+  return a / b;
+#endif
+}
+
 JO_HOST_DEVICE float Widen(float x) { return x; }
 JO_HOST_DEVICE double Widen(double x) { return x; }
 JO_HOST_DEVICE float Widen(BFloat16 x) { return BitCast<float>(uint32_t{x.bits} << 16); }

@@ -20,7 +20,8 @@ void Nms(const CpuThreads& threads, const NmsParams<T>& params) {
         count += !keys[count].dropped();
       }
       int32_t* indices = params.indices + int64_t{item} * params.max_output;
-      const int kept = Suppress(threads, candidates, RuleOf(params, item), SortByRank(keys, keys + n, count), count, indices);
+      const int kept =
+          Suppress(threads, candidates, RuleOf(params, item), SortByRank(keys, keys + n, count), count, indices);
       std::fill(indices + kept, indices + params.max_output, -1);
       params.counts[item] = kept;
     }

@@ -48,7 +48,9 @@ class NmsCandidates {
 
   JO_HOST_DEVICE Box<T> BoxAt(int index) const { return Box<T>::At(boxes_, index); }
   JO_HOST_DEVICE bool labelled() const { return labels32_ || labels64_; }
-  JO_HOST_DEVICE int64_t LabelAt(int index) const { return labels32_ ? labels32_[index] : labels64_ ? labels64_[index] : 0; }
+  JO_HOST_DEVICE int64_t LabelAt(int index) const {
+    return labels32_ ? labels32_[index] : labels64_ ? labels64_[index] : 0;
+  }
 
  private:
   const T *boxes_, *scores_, *score_threshold_;

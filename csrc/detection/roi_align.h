@@ -8,23 +8,13 @@
 
 #include "csrc/common/batch.h"
 #include "csrc/common/device.h"
+#include "csrc/common/planes.h"
 #include "csrc/detection/box.h"
 #include "csrc/detection/roi_axis.h"
 
 namespace jo {
 
 enum class Axis { kX, kY };
-
-// A stack of pictures: the map's images, or the pooled regions.
-struct Planes {
-  int count, height, width, channels;
-  bool channels_first;
-
-  JO_HOST_DEVICE int pixels() const { return height * width; }
-  JO_HOST_DEVICE int pixel_stride() const { return channels_first ? 1 : channels; }
-  JO_HOST_DEVICE int64_t channel_stride() const { return channels_first ? pixels() : 1; }
-  JO_HOST_DEVICE int64_t Offset(int64_t picture) const { return picture * pixels() * channels; }
-};
 
 template <typename A>
 struct Region {
@@ -33,6 +23,34 @@ struct Region {
 
   JO_HOST_DEVICE void Differentiate(Axis axis, A low_rate, A high_rate) {
     axis == Axis::kX ? x.Differentiate(low_rate, high_rate) : y.Differentiate(low_rate, high_rate);
+  }
+};
+
+// The rois of one batch item.
+template <typename A>
+struct RoiList {
+  const A* rois;
+  const int32_t* image_index;
+  A scale;
+  bool aligned;
+
+  JO_HOST_DEVICE int ImageOf(int roi) const { return image_index ? image_index[roi] : 0; }
+
+  JO_HOST_DEVICE Box<A> Scaled(int roi) const {
+    const Box<A> box = Box<A>::At(rois, roi);
+    return {box.x1 * scale, box.y1 * scale, box.x2 * scale, box.y2 * scale};
+  }
+
+  // A cheap test that is never false for a region with weight on these pixels.
+  JO_HOST_DEVICE bool MayTouch(int roi, int image, Range rows, Range columns) const {
+    if (ImageOf(roi) != image) return false;
+    const Box<A> box = Scaled(roi);
+    const A shift = aligned ? A(0.5) : A(0), least = aligned ? A(0) : A(1);
+    const auto near = [&](A a, A b, Range pixels) {
+      const A rounding = (std::fabs(a) + std::fabs(b) + 1) * A(1e-6);
+      return (Max(a + least, b) + rounding >= pixels.begin - 1 + shift) & (Min(a, b) - rounding <= pixels.end + shift);
+    };
+    return near(box.x1, box.x2, columns) & near(box.y1, box.y2, rows);
   }
 };
 
@@ -46,29 +64,12 @@ struct RoiGeometry {
   Operand<int32_t> image_index;     // [rois]; without it, all rois are on image 0
   Operand<A> x_tangent, y_tangent;  // optional [rois, 2]: the rates of the two edges, in pixels of the map
 
-  JO_HOST_DEVICE int ImageOf(int item, int roi) const { return image_index ? image_index[item][roi] : 0; }
-
-  JO_HOST_DEVICE Box<A> Scaled(int item, int roi) const {
-    const Box<A> box = Box<A>::At(rois[item], roi);
-    const A factor = *scale[item];
-    return {box.x1 * factor, box.y1 * factor, box.x2 * factor, box.y2 * factor};
-  }
-
-  // A cheap test that is never false for a region with weight on these pixels.
-  JO_HOST_DEVICE bool MayTouch(int item, int roi, int image, Range rows, Range columns) const {
-    if (ImageOf(item, roi) != image) return false;
-    const Box<A> box = Scaled(item, roi);
-    const auto near = [&](A a, A b, Range pixels) {
-      const A low = Min(a, b), high = aligned ? Max(a, b) : Max(a + 1, b);
-      const A slack = (std::fabs(low) + std::fabs(high) + 1) * A(1e-6), shift = aligned ? A(0.5) : A(0);
-      return high - shift + slack >= pixels.begin - 1 && low - shift - slack <= pixels.end;
-    };
-    return near(box.x1, box.x2, columns) && near(box.y1, box.y2, rows);
-  }
+  JO_HOST_DEVICE RoiList<A> ListOf(int item) const { return {rois[item], image_index[item], *scale[item], aligned}; }
 
   JO_HOST_DEVICE Region<A> RegionOf(int item, int roi) const {
-    const Box<A> box = Scaled(item, roi);
-    const int image = ImageOf(item, roi);
+    const RoiList<A> list = ListOf(item);
+    const Box<A> box = list.Scaled(roi);
+    const int image = list.ImageOf(roi);
     const auto usable = [](A coordinate) { return std::fabs(coordinate) <= A(1 << 20); };
     if (!(usable(box.x1) && usable(box.y1) && usable(box.x2) && usable(box.y2))) return {};
     if (image < 0 || image >= map.count || map.pixels() == 0) return {};

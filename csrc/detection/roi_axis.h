@@ -26,7 +26,8 @@ class RoiAxis {
   RoiAxis() = default;  // trivial, for shared memory; `RoiAxis{}` has no samples
 
   // `low` and `high` are the region's edges in pixels of the map, at most 2^20 in magnitude.
-  JO_HOST_DEVICE RoiAxis(A low, A high, int bins, int size, int sampling_ratio, bool aligned) : start_rate_(0), bin_rate_(0), bins_(bins), size_(size), differentiated_(false) {
+  JO_HOST_DEVICE RoiAxis(A low, A high, int bins, int size, int sampling_ratio, bool aligned)
+      : start_rate_(0), bin_rate_(0), bins_(bins), size_(size), differentiated_(false) {
     const A shift = aligned ? A(0.5) : A(0);
     start_ = low - shift;
     const A length = (high - shift) - start_;
@@ -87,7 +88,7 @@ class RoiAxis {
 
  private:
   JO_HOST_DEVICE A Edge(int bin) const { return start_ + bin * bin_; }
-  JO_HOST_DEVICE A Offset(int k) const { return (k + A(0.5)) * bin_ / samples_; }
+  JO_HOST_DEVICE A Offset(int k) const { return Divide((k + A(0.5)) * bin_, A(samples_), share_); }
 
   // Points give weight to `pixels` from one pixel away at most, and only points in [-1, size] count at all.
   JO_HOST_DEVICE A Low(Range pixels) const { return pixels.begin - 1; }

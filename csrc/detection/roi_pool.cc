@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "csrc/common/simd.h"
+#include "csrc/common/transpose_cpu.h"
 #include "csrc/detection/roi_align.h"
 #include "csrc/detection/roi_taps_cpu.h"
 
@@ -37,8 +38,9 @@ class Pooler {
     const int width = geometry.pooled.width;
     rows_.Build(region.y, rows);
     columns_.Build(region.x, {0, width});
-    const Range span = columns_.FindRuns(runs_);
     const int64_t depth = map.pixel_stride();
+    if (map.channels == 0) return;
+    const Range span = columns_.FindRuns(runs_, 32 / depth);  // blending a short gap costs less than skipping it
     if (line_.size() < static_cast<size_t>(span.size() * depth)) line_.resize(span.size() * depth);
 
     for (int channel = 0; channel < map.channels; channel += depth) {  // once, or once a plane
@@ -70,25 +72,25 @@ double CostOfRow(const Planes& pooled) { return pooled.width * (20.0 + pooled.ch
 template <typename T>
 void RoiPool(const CpuThreads& threads, const RoiPoolParams<T>& params) {
   const Planes& pooled = params.geometry.pooled;
-  const int64_t rows = int64_t{params.geometry.batch} * pooled.count * pooled.height, stride = pooled.channel_stride();
+  const int64_t rows = int64_t{params.geometry.batch} * pooled.count * pooled.height;
+  const bool turn = pooled.channels_first && pooled.channels > 1;
   threads.ParallelFor(rows, CostOfRow(pooled), [&](int64_t begin, int64_t end) {
     Pooler<T> pooler;
+    std::vector<T> unturned;
     Vectorized([&] {
       for (int64_t index = begin / pooled.height; index * pooled.height < end; ++index) {
         const int item = index / pooled.count, roi = index % pooled.count;
         const int64_t top = index * pooled.height;
         const Range mine = {int(Max(begin, top) - top), int(Min(end, top + pooled.height) - top)};
-        T* const region = params.pooled + pooled.Offset(index);
+        const int64_t first_bin = mine.begin * pooled.width, bins = mine.size() * pooled.width, depth = pooled.channels;
+        T* const out = params.pooled + pooled.Offset(index) + first_bin * pooled.pixel_stride();
+        if (turn) unturned.resize(bins * depth);
+        T* const channels_last = turn ? unturned.data() : out;
         pooler.Run(params.geometry, params.geometry.RegionOf(item, roi), params.map[item], mine,
                    [&](int64_t bin, int64_t channel, const auto& sums) {
-                     constexpr int kSize = sizeof(sums) / sizeof(sums[0]);
-                     T values[kSize];
-#pragma omp simd
-                     for (int i = 0; i < kSize; ++i) values[i] = Narrow<T>(sums[i]);
-                     T* out = region + bin * pooled.pixel_stride() + channel * stride;
-                     if (stride == 1) return void(std::memcpy(out, values, sizeof(values)));
-                     for (int i = 0; i < kSize; ++i) out[i * stride] = values[i];
+                     NarrowRun(sums, std::size(sums), channels_last + (bin - first_bin) * depth + channel);
                    });
+        if (turn) Transpose(channels_last, depth, bins, depth, out, pooled.pixels());
       }
     });
   });

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "csrc/common/simd.h"
+#include "csrc/common/transpose_cpu.h"
 #include "csrc/detection/roi_align.h"
 #include "csrc/detection/roi_taps_cpu.h"
 
@@ -29,44 +30,46 @@ class Band {
     if (touching.size() == 0) return;
     rows_.Build(region.y, touching);
     columns_.Build(region.x, {0, pooled_.width});
-    columns_.FindRuns(runs_);
+    columns_.FindRuns(runs_, 0);
+    const T* bin = bins + int64_t{touching.begin * pooled_.width} * pooled_.pixel_stride();
+    if (pooled_.channels_first) {
+      const int count = touching.size() * pooled_.width;
+      Transpose(bin, pooled_.pixels(), depth_, count, Spare(count), depth_);
+      bin = spare_.data();
+    }
 
     for (int p = touching.begin; p < touching.end; ++p) {
       for (const Range run : runs_) std::fill_n(&line_[run.begin * depth_], run.size() * depth_, A(0));
-      for (int q = 0; q < pooled_.width; ++q) {
-        const T* bin = bins + int64_t{p * pooled_.width + q} * pooled_.pixel_stride();
+      for (int q = 0; q < pooled_.width; ++q, bin += depth_) {
         ForEachBlock(depth_, [&](int64_t first, auto size) {
           A values[size];
-          WidenRun(bin + first * pooled_.channel_stride(), pooled_.channel_stride(), size, values);
+          WidenRun(bin + first, 1, size, values);
           for (const auto [j, weight] : columns_[q]) AddScaled(values, weight, size, &line_[j * depth_ + first]);
         });
       }
       for (const auto [i, weight] : rows_[p]) {
         if (i < band_.begin || i >= band_.end) continue;
         A* row = &sums_[(i - band_.begin) * (map_.width * depth_)];
-        for (const Range run : runs_) AddScaled(&line_[run.begin * depth_], weight, run.size() * depth_, row + run.begin * depth_);
+        for (const Range run : runs_)
+          AddScaled(&line_[run.begin * depth_], weight, run.size() * depth_, row + run.begin * depth_);
       }
     }
   }
 
-  void Store(T* image) const {
+  void Store(T* image) {
     const int64_t pixels = band_.size() * map_.width;
     T* out = image + int64_t{band_.begin * map_.width} * map_.pixel_stride();
-    const A* sums = sums_.data();
-    if (!map_.channels_first) {
-#pragma omp simd
-      for (int64_t i = 0; i < pixels * depth_; ++i) out[i] = Narrow<T>(sums[i]);
-      return;
-    }
-    constexpr int64_t kPixels = 32;  // few enough to stay in the cache while all their channels are read
-    for (int64_t first = 0; first < pixels; first += kPixels) {
-      for (int64_t c = 0; c < depth_; ++c) {
-        for (int64_t i = first; i < Min(first + kPixels, pixels); ++i) out[c * map_.pixels() + i] = Narrow<T>(sums[i * depth_ + c]);
-      }
-    }
+    NarrowRun(sums_.data(), pixels * depth_, map_.channels_first ? Spare(pixels) : out);
+    if (map_.channels_first) Transpose(spare_.data(), depth_, pixels, depth_, out, map_.pixels());
   }
 
  private:
+  // Room for this many pixels on their way from one layout to the other.
+  T* Spare(int64_t pixels) {
+    if (spare_.size() < static_cast<size_t>(pixels * depth_)) spare_.resize(pixels * depth_);
+    return spare_.data();
+  }
+
   static void AddScaled(const A* from, A weight, int64_t count, A* to) {
 #pragma omp simd
     for (int64_t i = 0; i < count; ++i) to[i] += weight * from[i];
@@ -78,6 +81,7 @@ class Band {
   TapTable<A> rows_, columns_;
   std::vector<Range> runs_;
   std::vector<A> line_, sums_;  // both channels last
+  std::vector<T> spare_;
 };
 
 }  // namespace
@@ -103,8 +107,9 @@ void RoiSpread(const CpuThreads& threads, const RoiSpreadParams<T>& params) {
         band.Reset(rows);
         for (int member = 0; member < params.groups.members; ++member) {
           const int item = params.groups.Item(group, member);
+          const auto list = geometry.ListOf(item);
           for (int roi = 0; roi < pooled.count; ++roi) {
-            if (!geometry.MayTouch(item, roi, image, rows, {0, map.width})) continue;
+            if (!list.MayTouch(roi, image, rows, {0, map.width})) continue;
             band.Add(geometry.RegionOf(item, roi), params.pooled[item] + pooled.Offset(roi));
           }
         }

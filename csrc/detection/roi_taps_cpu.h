@@ -14,7 +14,8 @@ inline constexpr int kLargestBlock = 64;
 template <typename F>
 void ForEachBlock(int64_t count, F body) {
   int64_t first = 0;
-  for (; count - first >= kLargestBlock; first += kLargestBlock) body(first, std::integral_constant<int, kLargestBlock>());
+  for (; count - first >= kLargestBlock; first += kLargestBlock)
+    body(first, std::integral_constant<int, kLargestBlock>());
   for (; count - first >= 16; first += 16) body(first, std::integral_constant<int, 16>());
   for (; count - first >= 4; first += 4) body(first, std::integral_constant<int, 4>());
   if (count - first == 3) body(first, std::integral_constant<int, 3>());
@@ -30,6 +31,12 @@ void WidenRun(const T* from, int64_t stride, int count, Wide<T>* to) {
   } else {
     for (int i = 0; i < count; ++i) to[i] = Widen(from[i * stride]);
   }
+}
+
+template <typename T>
+void NarrowRun(const Wide<T>* from, int64_t count, T* to) {
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) to[i] = Narrow<T>(from[i]);
 }
 
 // The taps of some bins of one axis.
@@ -60,8 +67,9 @@ class TapTable {
     return {taps_.data() + starts_[bin - first_bin_], taps_.data() + starts_[bin - first_bin_ + 1]};
   }
 
-  // Fills `runs` with the stretches of pixels that have a tap, and returns the range that holds them all.
-  Range FindRuns(std::vector<Range>& runs) {
+  // Fills `runs` with the stretches of pixels that have a tap, joined across gaps of up to `gap`, and returns the
+  // range that holds them all.
+  Range FindRuns(std::vector<Range>& runs, int gap) {
     runs.clear();
     if (taps_.empty()) return {0, 0};
     Range span = {INT32_MAX, 0};
@@ -70,8 +78,8 @@ class TapTable {
     for (const Tap& tap : taps_) tapped_[tap.pixel - span.begin] = true;
     for (int pixel = span.begin; pixel < span.end; ++pixel) {
       if (!tapped_[pixel - span.begin]) continue;
-      if (runs.empty() || runs.back().end != pixel) runs.push_back({pixel, pixel});
-      ++runs.back().end;
+      if (runs.empty() || pixel - runs.back().end > gap) runs.push_back({pixel, pixel});
+      runs.back().end = pixel + 1;
     }
     return span;
   }

@@ -114,12 +114,14 @@ class TeamSuppression {
   __device__ int& Position(int slot) const { return shared_.positions[slot + slot / kWarpSize]; }
 
   __device__ void Put(int slot, const Candidate& candidate) const {
-    shared_.boxes[slot] = {candidate.box}, shared_.bounds[slot] = candidate.bound, shared_.labels[slot] = candidate.label;
+    shared_.boxes[slot] = {candidate.box}, shared_.bounds[slot] = candidate.bound,
+    shared_.labels[slot] = candidate.label;
   }
   __device__ Candidate Get(int slot) const { return {shared_.boxes[slot], shared_.bounds[slot], shared_.labels[slot]}; }
 
   // IoU > t means shared area > t / (1 + t) * (area a + area b). A box's bound is its part of the right side,
-  // made a little smaller than any rounding could, so that pairs are ruled out with no division. A NaN rules nothing out.
+  // made a little smaller than any rounding could, so that pairs are ruled out with no division. A NaN rules nothing
+  // out.
   __device__ Candidate CandidateAt(int32_t index) const {
     using Limits = cuda::std::numeric_limits<T>;
     const Box<T> box = source_.BoxAt(index);
@@ -174,7 +176,9 @@ class TeamSuppression {
     return Min(found, limit);
   }
 
-  __device__ uint32_t& MaskWord(int tile) const { return static_cast<uint32_t*>(memory_.work)[tile * kWarpSize + Lane()]; }
+  __device__ uint32_t& MaskWord(int tile) const {
+    return static_cast<uint32_t*>(memory_.work)[tile * kWarpSize + Lane()];
+  }
 
   __device__ void FillMask(int size) const {
     for (int tile = team_.warp(); tile < MaskTiles(CeilDiv(size, kWarpSize)); tile += team_.warps()) {
@@ -190,7 +194,8 @@ class TeamSuppression {
   __device__ bool SolveMask(bool present) const {
     uint32_t suppressors[kWarps];
 #pragma unroll
-    for (int w = 0; w < kWarps; ++w) suppressors[w] = present && w < Warp() ? __ldcg(&MaskWord(MaskTiles(Warp()) + w)) : 0;
+    for (int w = 0; w < kWarps; ++w)
+      suppressors[w] = present && w < Warp() ? __ldcg(&MaskWord(MaskTiles(Warp()) + w)) : 0;
     const uint32_t in_warp = present ? __ldcg(&MaskWord(MaskTiles(Warp()) + Warp())) : 0;
 
     uint32_t kept = 0;
@@ -210,7 +215,9 @@ class TeamSuppression {
     }
   }
 
-  __device__ void StrikeOut(int position) const { atomicOr(memory_.struck + position / kWarpSize, 1u << position % kWarpSize); }
+  __device__ void StrikeOut(int position) const {
+    atomicOr(memory_.struck + position / kWarpSize, 1u << position % kWarpSize);
+  }
 
   // A warp takes 32 targets. When they are few, several warps split the kept boxes between them.
   __device__ void Strike(int targets, int kept) const {

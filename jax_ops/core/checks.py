@@ -4,12 +4,14 @@ import math
 import operator
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+from jax_ops.core import compat
 
 # Kernels count with 32 bits, and leave themselves room to step past the end.
 MAX_COUNT = 2**30
@@ -29,7 +31,7 @@ class Checks:
         if isinstance(value, jax.Array):
             return value
         array = value if isinstance(value, float) else self._from_host(name, value)
-        return jnp.asarray(array) if jax.config.jax_disable_jit else array
+        return jnp.asarray(array) if compat.jit_is_disabled() else array
 
     def _from_host(self, name: str, value: Any) -> Any:
         try:
@@ -75,7 +77,9 @@ class Checks:
         """A threshold or scale: one for all, or one for each batch item."""
         self.float_dtype(**{name: x})
         if x.shape not in ((), batch):
-            self.fail(ValueError, name, "be a scalar" + (f" or have shape {batch}" if batch else ""), f"shape {x.shape}")
+            self.fail(
+                ValueError, name, "be a scalar" + (f" or have shape {batch}" if batch else ""), f"shape {x.shape}"
+            )
         return x.astype(dtype)
 
     def count(self, name: str, *sizes: int, limit: int = MAX_COUNT) -> None:
@@ -87,7 +91,7 @@ class Checks:
     def integer(self, name: str, value: Any, *, minimum: int | None = None, limit: int = MAX_COUNT) -> int:
         """A static integer."""
         if jax.export.is_symbolic_dim(value):
-            return value  # type: ignore[no-any-return]
+            return cast(int, value)
         if isinstance(value, bool) or not hasattr(value, "__index__"):
             self.fail(TypeError, name, "be an integer", repr(value))
         try:

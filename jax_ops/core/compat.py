@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import jax
-from jax._src import dispatch, sharding_impls
+from jax._src import config, dispatch, sharding_impls
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
@@ -36,6 +36,10 @@ def result_aval(operands: Sequence[ShapedArray], shape: Sequence[int], dtype: An
     like = next((x for x in operands if not x.sharding.mesh.empty), operands[0])
     sharding = like.sharding.update(spec=PartitionSpec(*spec, *[None] * (len(shape) - len(spec))))
     return ShapedArray(tuple(shape), dtype, sharding=sharding, manual_axis_type=like.manual_axis_type)
+
+
+def jit_is_disabled() -> bool:
+    return bool(config.disable_jit.value)
 
 
 def is_exporting(ctx: mlir.LoweringRuleContext) -> bool:

@@ -1,13 +1,15 @@
 """Loads the compiled modules and registers their kernels with XLA."""
 
 import importlib
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
 
 PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}  # JAX's name for each, and XLA's
+_USE_THE_CPU = "run it on the CPU, with jax.device_put(x, jax.devices('cpu')[0]) or JAX_PLATFORMS=cpu."
 
 
 @dataclass(frozen=True)
@@ -58,12 +60,14 @@ def check_dtype(op: str, argument: str, dtype: np.dtype[Any], hint: str = "") ->
         raise TypeError(f"{op}: {argument} must have one of the dtypes {', '.join(dtypes)}, got {dtype}.{hint}")
 
 
-def check_platform(op: str, platform: str, *, must_run_here: bool) -> None:
-    on_cpu = "run it on the CPU, with jax.device_put(x, jax.devices('cpu')[0]) or JAX_PLATFORMS=cpu."
-    if platform not in PLATFORMS:
-        raise NotImplementedError(f"{op}: jax_ops runs on cpu and cuda, not on {platform}. You can {on_cpu}")
-    if must_run_here and platform in _failures:
-        raise RuntimeError(f"{op}: jax_ops has no kernels for {platform}. {_failures[platform]} Or {on_cpu}")
+def refuse_platforms(op: str, platforms: Sequence[str]) -> NoReturn:
+    others = ", ".join(name for name in platforms if name not in PLATFORMS)
+    raise NotImplementedError(f"{op}: jax_ops runs on cpu and cuda, not on {others}. You can {_USE_THE_CPU}")
+
+
+def check_loaded(op: str, platform: str) -> None:
+    if platform in _failures:
+        raise RuntimeError(f"{op}: jax_ops has no kernels for {platform}. {_failures[platform]} Or {_USE_THE_CPU}")
 
 
 def _load(platform: str) -> None:

@@ -7,7 +7,7 @@ one of size 1 is shared: the kernel reads it with stride 0. So `vmap` only ever 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +39,8 @@ class Op:
         core_ranks: Each operand's rank without batch axes.
         out_shapes: `(*core shapes, **params) -> core shapes of the results`, all as `ShapeDtypeStruct`s.
         workspace: `(*core shapes, **params) -> bytes` of scratch for each batch item.
-        lower: `(call, *operands, **params) -> call(*operands, **attributes)`. By default, parameters are attributes.
+        lower: `(call, *operands, platform=, **params) -> call(*operands, **attributes)`, traced for each device's
+            share of the work. By default, the parameters are the attributes.
         jvp: `(operands, tangents, summed=, **params) -> tangents of the results`, with `None` for zero. An op with
             only integer results needs none.
         transpose: `(cotangents, operands, **params) -> cotangent` of the one operand that is a `Linear`. The factory
@@ -53,7 +54,7 @@ class Op:
         core_ranks: Sequence[int],
         out_shapes: Callable[..., Sequence[ShapeDtypeStruct]],
         workspace: Callable[..., int] | None = None,
-        lower: Callable[..., Sequence[Array]] = lambda call, *operands, **params: call(*operands, **params),
+        lower: Callable[..., Sequence[Array]] = lambda call, *operands, platform, **params: call(*operands, **params),
         jvp: Callable[..., Sequence[Array | None]] | None = None,
         transpose: Callable[..., Array] | None = None,
     ) -> None:
@@ -64,7 +65,9 @@ class Op:
 
         self._primitive = compat.new_primitive(library.target(name))
         self._primitive.def_abstract_eval(self._abstract_eval)
-        mlir.register_lowering(self._primitive, self._lowering)
+        mlir.register_lowering(self._primitive, self._refuse)
+        for platform in library.PLATFORMS:
+            mlir.register_lowering(self._primitive, partial(self._lowering, platform), platform=platform)
         batching.primitive_batchers[self._primitive] = self._batch
         ad.primitive_jvps[self._primitive] = self._jvp
         if transpose is not None:
@@ -81,9 +84,12 @@ class Op:
         rest = iter(values)
         return [None if i in absent else next(rest) for i in range(len(self._core_ranks))]
 
+    def _batch_rank(self, first_operand: Any) -> int:
+        return len(first_operand.shape) - self._core_ranks[0]
+
     def _split(self, arrays: Sequence[Any], absent: tuple[int, ...]) -> tuple[tuple[int, ...], list[Any]]:
         """The batch shape, and each operand's core shape."""
-        rank = arrays[0].ndim - self._core_ranks[0]
+        rank = self._batch_rank(arrays[0])
         batch = jnp.broadcast_shapes(*(x.shape[:rank] for x in arrays))
         return batch, self._with_gaps([ShapeDtypeStruct(x.shape[rank:], x.dtype) for x in arrays], absent)
 
@@ -98,11 +104,11 @@ class Op:
         self, *avals: ShapedArray, absent: tuple[int, ...], summed: tuple[int, ...], **params: Any
     ) -> list[ShapedArray]:
         library.check_dtype(self.name, "operand 0", avals[0].dtype)
-        spec = sharding.explicit_spec(self.name, avals, avals[0].ndim - self._core_ranks[0], summed)
+        spec = sharding.explicit_spec(self.name, avals, self._batch_rank(avals[0]), summed)
         return [compat.result_aval(avals, x.shape, x.dtype, spec) for x in self._results(avals, absent, summed, params)]
 
     def _run_on_one_device(
-        self, *arrays: Array, absent: tuple[int, ...], summed: tuple[int, ...], **params: Any
+        self, platform: str, *arrays: Array, absent: tuple[int, ...], summed: tuple[int, ...], **params: Any
     ) -> list[Array]:
         batch, cores = self._split(arrays, absent)
         results = self._results(arrays, absent, summed, params)
@@ -116,13 +122,16 @@ class Op:
                 **attributes,
             )
 
-        return list(self._lower(call, *self._with_gaps(arrays, absent), **params)[: len(results)])
+        return list(self._lower(call, *self._with_gaps(arrays, absent), platform=platform, **params)[: len(results)])
 
-    def _lowering(self, ctx: mlir.LoweringRuleContext, *values: Any, **params: Any) -> Any:
-        for platform in compat.lowering_platforms(ctx):
-            library.check_platform(self.name, platform, must_run_here=not compat.is_exporting(ctx))
-        run: Callable[..., Any] = partial(self._run_on_one_device, **params)
-        batch_rank = ctx.avals_in[0].ndim - self._core_ranks[0]
+    def _refuse(self, ctx: mlir.LoweringRuleContext, *_: Any, **__: Any) -> NoReturn:
+        library.refuse_platforms(self.name, compat.lowering_platforms(ctx))
+
+    def _lowering(self, platform: str, ctx: mlir.LoweringRuleContext, *values: Any, **params: Any) -> Any:
+        if not compat.is_exporting(ctx):  # an exported program may run where there are more kernels
+            library.check_loaded(self.name, platform)
+        run: Callable[..., Any] = partial(self._run_on_one_device, platform, **params)
+        batch_rank = self._batch_rank(ctx.avals_in[0])
         if batch_rank > 0 and compat.will_be_partitioned(ctx):
             run = sharding.over_batch_axes(run, ctx.avals_in, ctx.avals_out, batch_rank, params["summed"])
         return mlir.lower_fun(run, multiple_results=True)(ctx, *values)
@@ -157,7 +166,7 @@ class Op:
             return [None] * len(arrays)
         shape = wanted.aval.shape
         first = arrays[0].aval if arrays[0] is wanted else arrays[0]
-        linear = Linear(shape, tuple(axis for axis in range(first.ndim - self._core_ranks[0]) if shape[axis] == 1))
+        linear = Linear(shape, tuple(axis for axis in range(self._batch_rank(first)) if shape[axis] == 1))
         operands = self._with_gaps([linear if x is wanted else x for x in arrays], absent)
         result = self._transpose_rule([ad.instantiate_zeros(ct) for ct in cotangents], operands, **params)
 

@@ -45,7 +45,7 @@ def over_batch_axes(
         return mesh, run_on_shards, [place(x) for x in outputs], tuple(place(x) for x in arguments)
 
     # Batch axes share a factor. Every other axis has one of its own, which must stay whole.
-    whole = []
+    whole: list[str] = []
 
     def factors(x: Any) -> str:
         axes = []
@@ -58,7 +58,7 @@ def over_batch_axes(
     rule = " -> ".join(", ".join(map(factors, side)) for side in (operands, results))
     partitioned = custom_partitioning(lambda *arrays: run(*arrays))
     partitioned.def_partition(partition, sharding_rule=rule, need_replication_factors=tuple(whole))
-    return partitioned  # type: ignore[no-any-return]
+    return partitioned
 
 
 def _mesh_axes(arrays: Sequence[Any], batch_rank: int) -> list[tuple[str, ...]]:

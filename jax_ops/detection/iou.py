@@ -118,7 +118,12 @@ def _overlap(a: Array, b: Array, kind: str, pixel_offset: bool) -> Array:
 
 
 def _box_iou_jvp(
-    operands: Sequence[Array], tangents: Sequence[Array | None], *, summed: tuple[int, ...], kind: str, pixel_offset: bool
+    operands: Sequence[Array],
+    tangents: Sequence[Array | None],
+    *,
+    summed: tuple[int, ...],
+    kind: str,
+    pixel_offset: bool,
 ) -> list[Array]:
     def all_pairs(moving: dict[int, Array]) -> Array:
         a, b = (moving.get(i, x) for i, x in enumerate(operands))
@@ -133,6 +138,6 @@ _box_iou_op = Op(
     "box_iou",
     core_ranks=(2, 2),
     out_shapes=lambda a, b, **_: [ShapeDtypeStruct((a.shape[0], b.shape[0]), a.dtype)],
-    lower=lambda call, a, b, kind, pixel_offset: call(a, b, kind=_KINDS.index(kind), pixel_offset=pixel_offset),
+    lower=lambda call, a, b, kind, pixel_offset, **_: call(a, b, kind=_KINDS.index(kind), pixel_offset=pixel_offset),
     jvp=_box_iou_jvp,
 )

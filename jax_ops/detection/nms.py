@@ -131,5 +131,5 @@ _nms_op = Op(
     out_shapes=lambda *_, max_output, **__: [ShapeDtypeStruct((max_output,), np.int32), ShapeDtypeStruct((), np.int32)],
     # Two sort keys a box take up to 32 of these bytes; the GPU sizes its bit mask to the rest.
     workspace=lambda boxes, *_, **__: 56 * boxes.shape[0] + 384,
-    lower=lambda call, *operands, max_output, pixel_offset: call(*operands, pixel_offset=pixel_offset),
+    lower=lambda call, *operands, pixel_offset, **_: call(*operands, pixel_offset=pixel_offset),
 )

@@ -53,7 +53,8 @@ def roi_align(
         Array([[ 2.5,  4.5],
                [10.5, 12.5]], dtype=float32)
     """
-    sizes = tuple(output_size) if isinstance(output_size, tuple | list) else (output_size, output_size)
+    is_pair = isinstance(output_size, tuple | list) or getattr(output_size, "ndim", 0) == 1
+    sizes = tuple(output_size) if is_pair else (output_size, output_size)  # type: ignore[arg-type]
     if len(sizes) != 2:
         _check.fail(ValueError, "output_size", "be one integer or (height, width)", output_size)
     return _roi_align(  # type: ignore[no-any-return]

@@ -59,12 +59,14 @@ def _out_shapes(*cores: ShapeDtypeStruct, target: str, geometry: Geometry) -> li
     return [ShapeDtypeStruct(shape, cores[0].dtype)]
 
 
-def _lower(call: Callable[..., Sequence[Array]], *operands: Any, target: str, geometry: Geometry) -> Sequence[Array]:
+def _lower(
+    call: Callable[..., Sequence[Array]], *operands: Any, platform: str, target: str, geometry: Geometry
+) -> Sequence[Array]:
     terms = _named(target, operands)
     channels_first = dict.fromkeys(("map", "pooled"), geometry.channels_first)
     for name in _ARRAYS[target]:
-        if geometry.channels_first and _worth_transposing(name, terms, geometry):
-            terms[name], channels_first[name] = jnp.moveaxis(terms[name], -3, -1), False
+        if geometry.channels_first and _worth_transposing(name, terms, geometry, platform):
+            terms[name], channels_first[name] = _channels_last(terms[name]), False
     return call(
         *terms.values(),
         map_channels_first=channels_first["map"],
@@ -75,11 +77,19 @@ def _lower(call: Callable[..., Sequence[Array]], *operands: Any, target: str, ge
     )
 
 
-def _worth_transposing(name: str, terms: dict[str, Any], geometry: Geometry) -> bool:
+def _channels_last(x: Array) -> Array:
+    """Moves bits, since XLA's CPU backend would convert 16-bit floats to float32 and back."""
+    return jnp.moveaxis(x.view(f"uint{8 * x.dtype.itemsize}"), -3, -1).view(x.dtype)
+
+
+def _worth_transposing(name: str, terms: dict[str, Any], geometry: Geometry, platform: str) -> bool:
     """Kernels write either layout at speed, but read many channels fast only when they are last.
 
-    So XLA turns such an operand first, unless it is a map of which the rois read little.
+    So XLA turns such an operand first, unless it is a map of which the rois read little, or a pooled array on the
+    CPU, where a region's bins stay in the cache.
     """
+    if name == "pooled" and platform == "cpu":
+        return False
     array = terms[name]
     bins = terms["rois"].size // 4 * geometry.output_size[0] * geometry.output_size[1]
     if not isinstance(array.size * bins, int):  # symbolic
@@ -115,13 +125,13 @@ def _transpose(cotangents: Sequence[Array], operands: Sequence[Any], *, target: 
     return _solve(wanted, terms | {target: cotangents[0]}, geometry, linear.shared if wanted == "map" else ())
 
 
-def _declare(name: str, target: str) -> Op:
-    ranks = (*[4] * len(_ARRAYS[target]), *_AFTER_ARRAYS.values())
+def _declare(name: str, *, arrays: int) -> Op:
+    ranks = (*[4] * arrays, *_AFTER_ARRAYS.values())
     return Op(name, core_ranks=ranks, out_shapes=_out_shapes, lower=_lower, jvp=_jvp, transpose=_transpose)
 
 
 _OPS = {
-    "pooled": _declare("roi_align", "pooled"),
-    "map": _declare("roi_align_grad_features", "map"),
-    **dict.fromkeys("xy", _declare("roi_align_grad_rois", "x")),
+    "pooled": _declare("roi_align", arrays=1),
+    "map": _declare("roi_align_grad_features", arrays=1),
+    **dict.fromkeys("xy", _declare("roi_align_grad_rois", arrays=2)),
 }

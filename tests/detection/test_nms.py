@@ -132,7 +132,12 @@ def test_labels_cost_no_precision(device, dtype, label):
 def test_labels_of_any_width(device, x64, dtype):
     top = np.iinfo(dtype).max
     labels = np.array([top, top // 2, top, 0], dtype)  # the first two differ in one high bit
-    assert jo.nms(np.tile(f32([0, 0, 1, 1]), (4, 1)), f32([4, 3, 2, 1]), 0.5, labels=labels).indices.tolist() == [0, 1, 3, -1]
+    assert jo.nms(np.tile(f32([0, 0, 1, 1]), (4, 1)), f32([4, 3, 2, 1]), 0.5, labels=labels).indices.tolist() == [
+        0,
+        1,
+        3,
+        -1,
+    ]
 
 
 def test_ties_go_to_the_lower_index(device):

@@ -102,13 +102,30 @@ def test_bins_with_thousands_of_taps(device, rng, x64):
 def test_a_huge_region_costs_only_what_lands_on_the_map(device, rng, x64, sampling_ratio):
     rois = np.array([[-9e5, -7e5, 1e6, 8e5], [-3000.3, 2.2, 2000.1, 3.3], [2000.2, 4000.1, -3000.7, -900.4]])
     for roi in rois[: 3 if sampling_ratio == 0 else 1], rois[2:]:
-        check(rng, normal(rng, 6, 7, 4, dtype=float), roi, (3, 3), edges=False, tolerance=1e-9, sampling_ratio=sampling_ratio)
+        check(
+            rng,
+            normal(rng, 6, 7, 4, dtype=float),
+            roi,
+            (3, 3),
+            edges=False,
+            tolerance=1e-9,
+            sampling_ratio=sampling_ratio,
+        )
 
 
 @pytest.mark.parametrize(("size", "channels"), [(5, 32), (128, 1)])  # both ways of spreading on the GPU
 def test_more_regions_than_one_pass_holds(device, rng, size, channels):
     rois = regions(rng, 1500, height=5, width=5)
     check(rng, normal(rng, size, size, channels), rois, (2, 2), edges=False, sampling_ratio=1)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize(("channels", "layout"), [(24, "NHWC"), (24, "NCHW"), (135, "NHWC")])
+def test_a_map_of_many_tiles(device, rng, x64, dtype, channels, layout):
+    """The GPU tiles these differently from small maps. Few regions leave a channels-first map as it is."""
+    features = normal(rng, 98, 101, channels, dtype=jnp.dtype(dtype))
+    rois = regions(rng, 5, height=98, width=101, dtype=float)
+    check(rng, features, rois, (3, 4), layout, sampling_ratio=2)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -131,7 +148,11 @@ def test_every_16_bit_value_survives_and_midpoints_round_to_even(device, dtype):
 
 
 def test_past_2_to_the_31_elements(gpu):
-    features = jax.jit(lambda: (jnp.arange(2049) == 2048).astype(jnp.float16)[:, None, None, None] * jnp.ones((1024, 1024, 1), jnp.float16))()
+    features = jax.jit(
+        lambda: (
+            (jnp.arange(2049) == 2048).astype(jnp.float16)[:, None, None, None] * jnp.ones((1024, 1024, 1), jnp.float16)
+        )
+    )()
     pooled, pull = jax.vjp(lambda x: jo.roi_align(x, f32([[2, 2, 6, 6]]), 1, image_index=[2048]), features)
     assert pooled.ravel().tolist() == [1]
     (gradient,) = pull(jnp.ones_like(pooled))
@@ -159,7 +180,9 @@ def test_void_regions_give_and_get_nothing(device, sampling_ratio):
 
 def test_a_64_bit_image_index_does_not_wrap(device, x64):
     index = np.array([2**32, -(2**32), 0])
-    assert jo.roi_align(np.ones((1, 4, 4, 1)), np.tile([1, 1, 3, 3], (3, 1)), 1, image_index=index).ravel().tolist() == [0, 0, 1]
+    assert jo.roi_align(
+        np.ones((1, 4, 4, 1)), np.tile([1, 1, 3, 3], (3, 1)), 1, image_index=index
+    ).ravel().tolist() == [0, 0, 1]
 
 
 @pytest.mark.parametrize("channels", [1, 32])
@@ -224,7 +247,11 @@ def test_the_gradient_needs_no_more_scratch_than_the_output(device, rng, layout)
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"features": np.zeros((4, 4, 3), np.uint8)}, TypeError, "features must have one of the dtypes float16, .*uint8"),
+        (
+            {"features": np.zeros((4, 4, 3), np.uint8)},
+            TypeError,
+            "features must have one of the dtypes float16, .*uint8",
+        ),
         ({"features": np.zeros((4, 4))}, ValueError, r"features must have shape \(H, W, C\) to match rois \(2, 4\)"),
         ({"features": np.zeros((2, 4, 4, 3))}, ValueError, "features must .* pass image_index"),
         ({"image_index": [0, 0]}, ValueError, r"features must have shape \(B, H, W, C\)"),

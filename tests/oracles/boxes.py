@@ -39,8 +39,19 @@ def box_iou(a, b, **options):
     return overlap(a[..., :, None, :], b[..., None, :, :], **options)
 
 
-def nms(boxes, scores, threshold, *, max_output=None, labels=None, score_threshold=None, valid=None, eta=1.0,
-        pixel_offset=False):
+@np.errstate(invalid="ignore")
+def nms(
+    boxes,
+    scores,
+    threshold,
+    *,
+    max_output=None,
+    labels=None,
+    score_threshold=None,
+    valid=None,
+    eta=1.0,
+    pixel_offset=False,
+):
     """The padded indices, as a list."""
     real, n = boxes.dtype.type, len(boxes)
     size = n if max_output is None else max_output

@@ -1,0 +1,75 @@
+# Every target does its own set-up, in .venv. The README lists them.
+
+PYTHON ?= python3
+VENV := .venv
+BIN := $(abspath $(VENV))/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check
+JAXLIB := $(abspath $(VENV))/oldest-jaxlib
+NATIVE_SOURCES = $(shell find csrc xla_ffi -type f)
+export PATH := $(BIN):$(PATH)
+
+# With an NVIDIA driver, JAX's plugin for the newest CUDA that the driver runs.
+DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -m1 -o '^[0-9][0-9]*')
+JAX := jax$(if $(DRIVER),[cuda$(shell [ $(DRIVER) -ge 580 ] && echo 13 || echo 12)])
+
+.PHONY: demo test test-peers bench peers lint format notebooks sanitize build clean
+.NOTPARALLEL:
+
+demo: build $(VENV)/.demo
+	$(BIN)/python examples/find_coins.py $(if $(IMAGE),"$(IMAGE)") $(ARGS)
+
+test: build $(VENV)/.test
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 $(ARGS)
+
+test-peers: build $(VENV)/.test peers
+	$(BIN)/python -m pytest -m peers tests/peers $(ARGS)
+
+bench: build $(VENV)/.demo
+	$(BIN)/python -m benchmarks $(ROWS) $(ARGS)
+
+peers: $(VENV)/.peers
+
+lint: $(VENV)/.lint $(VENV)/.runtime-$(or $(DRIVER),cpu)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES) && echo "clang-format: clean"
+
+format: $(VENV)/.lint
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	@$(BIN)/clang-format -i $(NATIVE_SOURCES)
+
+notebooks: build $(VENV)/.notebooks
+	$(BIN)/jupyter nbconvert --execute --inplace --ExecutePreprocessor.record_timing=False notebooks/*.ipynb
+
+sanitize: build $(VENV)/.test
+	tests/sanitize.sh $(BIN)/python
+
+# An editable install without build isolation, so that rebuilds are incremental.
+build: $(VENV)/.build $(VENV)/.runtime-$(or $(DRIVER),cpu) $(JAXLIB)
+	@echo "Building jax_ops. With nvcc, the first build takes a few minutes."
+	@$(PIP) install --quiet --no-build-isolation --no-deps --editable . \
+		--config-settings=build-dir=build --config-settings=cmake.define.JAX_OPS_JAXLIB_DIR=$(JAXLIB)/jaxlib
+	@$(BIN)/python -m jax_ops
+
+clean:
+	rm -rf $(VENV) build out
+
+$(VENV)/.venv:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jax_ops needs Python 3.11 or later: set PYTHON=")'
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) install --quiet 'pip>=25.1'
+	@touch $@
+
+$(VENV)/.runtime-%: | $(VENV)/.venv
+	$(PIP) install --quiet '$(JAX)>=0.10.2'
+	@touch $@
+
+# Only for its FFI headers, whichever JAX the environment runs.
+$(JAXLIB): | $(VENV)/.venv
+	$(PIP) install --quiet --no-deps --no-compile --target $@ jaxlib==0.10.2
+
+$(addprefix $(VENV)/.,build demo test lint peers notebooks): $(VENV)/.%: pyproject.toml | $(VENV)/.venv
+	$(PIP) install --quiet --group $*
+	@touch $@

@@ -1,0 +1,255 @@
+// The transpose of roi_align, for many channels.
+// Strategy: a block owns a few pixels. It lists the bins that touch them, with their weights, a batch at a
+//   time. Warps then take a patch of the tile each, 2 x 2 pixels whose sums fit in registers, and stream the
+//   bins that touch that patch through a loop without branches. Each patch has several workers, since the
+//   most crowded tile decides when the launch ends.
+// Bound: cache latency, and the barriers around each batch.
+// Determinism: bins are dealt out in order of region and bin, and workers are summed in a fixed order.
+#pragma once
+
+#include <cub/warp/warp_scan.cuh>
+
+#include "csrc/common/channels.cuh"
+#include "csrc/detection/roi_tiles.cuh"
+
+namespace jo {
+
+template <typename C, typename Tuning>
+class SpreadByBin {
+  using T = typename C::Element;
+  using A = Wide<T>;
+
+ public:
+  static constexpr int kRows = Tuning::kRows, kColumns = Tuning::kColumns, kChannels = C::kCount;
+  static constexpr int kThreads = 256, kBlocksPerProcessor = Tuning::kBlocksPerProcessor;
+
+ private:
+  using Search = VisitorSearch<T, kThreads>;
+  using Scan = cub::WarpScan<int>;
+  static constexpr int kAcross = kColumns / 2, kPatches = kRows / 2 * kAcross;
+  static constexpr int kWarpsPerPatch = Tuning::kWarpsPerPatch, kInFlight = Tuning::kInFlight;
+  static constexpr int kBins = 1024 / sizeof(A);  // in a batch
+  static constexpr int kNoBin = kBins;            // a slot with no weight, which pads the queues
+  static_assert(kPatches * kWarpsPerPatch * kWarpSize == kThreads);
+
+  struct alignas(16) Weights {
+    A of[4];
+  };
+
+  struct Lists {
+    typename Search::Shared search;
+    Range rows[Search::kBatch], columns[Search::kBatch];  // the bins of each visitor that touch the tile,
+    int starts[Search::kBatch + 1];                       // and where they start in the list of all
+    typename Scan::TempStorage scan;
+
+    Weights weights[kPatches][kBins + 1];
+    int64_t bytes[kBins + 1];  // where each bin is in the pooled operand
+    uint32_t touches[kPatches][kBins / kWarpSize];
+    uint16_t queues[kThreads / kWarpSize][kBins / kWarpsPerPatch];
+  };
+
+ public:
+  union Shared {
+    Lists lists;
+    A totals[kChannels][kRows * kColumns][kWarpSize + 2];  // padded for reads along the pixels
+  };
+
+  __device__ SpreadByBin(const RoiSpreadParams<T>& params, const TilePlan& plan, const Tile& tile, Shared& shared)
+      : params_(params), plan_(plan), tile_(tile), shared_(shared) {}
+
+  __device__ void Run() {
+    Lists& lists = shared_.lists;
+    if (threadIdx.x < kPatches) lists.weights[threadIdx.x][kNoBin] = {};
+    if (threadIdx.x == 0) lists.bytes[kNoBin] = 0;
+    Search::Run(params_, plan_, tile_, lists.search, [&](int visitors) {
+      const int total = CountBins(visitors);
+      for (int first = 0; first < total; first += kBins) {
+        if (first > 0) __syncthreads();
+        const int count = Min(kBins, total - first);
+        if (Warp() * kWarpSize < count) ListBins(first, count);
+        __syncthreads();
+        AddBins(Enqueue(count));
+      }
+    });
+    __syncthreads();
+    Finish();
+  }
+
+ private:
+  __device__ static int Lane() { return threadIdx.x % kWarpSize; }
+  __device__ static int Warp() { return threadIdx.x / kWarpSize; }
+  __device__ static int Patch() { return Warp() % kPatches; }
+
+  // With few channels, a warp holds several workers side by side.
+  __device__ int lanes() const { return plan_.lanes.value(); }
+  __device__ C ChannelsOf(int lane) const {
+    return C(tile_.slice, lane & (lanes() - 1), lanes(), params_.geometry.map.channels);
+  }
+
+  __device__ int CountBins(int visitors) const {
+    Lists& lists = shared_.lists;
+    __syncthreads();
+    if (const int v = threadIdx.x % Search::kBatch; v < visitors && threadIdx.x < 2 * Search::kBatch) {
+      const Region<A>& region = lists.search.visitors[v].region;
+      if (threadIdx.x == v) {
+        lists.rows[v] = region.y.BinsNear(tile_.rows);
+      } else {
+        lists.columns[v] = region.x.BinsNear(tile_.columns);
+      }
+    }
+    __syncthreads();
+    if (Warp() == 0) {
+      static_assert(Search::kBatch == 2 * kWarpSize);
+      const auto size = [&](int v) { return v < visitors ? lists.rows[v].size() * lists.columns[v].size() : 0; };
+      const int first = size(2 * Lane()), second = size(2 * Lane() + 1);
+      int start;
+      Scan(lists.scan).ExclusiveSum(first + second, start);
+      lists.starts[2 * Lane()] = start, lists.starts[2 * Lane() + 1] = start + first;
+      if (Lane() == kWarpSize - 1) lists.starts[Search::kBatch] = start + first + second;
+    }
+    __syncthreads();
+    return lists.starts[Search::kBatch];
+  }
+
+  // A thread for each bin.
+  __device__ void ListBins(int first, int count) const {
+    Lists& lists = shared_.lists;
+    const Planes& pooled = params_.geometry.pooled;
+    A down[kRows] = {}, across[kColumns] = {};
+    if (threadIdx.x < count) {
+      const int number = first + threadIdx.x;
+      int v = 0;
+#pragma unroll
+      for (int step = Search::kBatch / 2; step > 0; step /= 2) v += lists.starts[v + step] <= number ? step : 0;
+      const unsigned own = number - lists.starts[v], width = lists.columns[v].size();
+      const int p = lists.rows[v].begin + own / width, q = lists.columns[v].begin + own % width;
+      const Visitor<A>& visitor = lists.search.visitors[v];
+      const int64_t offset = visitor.offset + int64_t{p * pooled.width + q} * pooled.pixel_stride();
+      lists.bytes[threadIdx.x] = offset * sizeof(T);
+      if (!pooled.channels_first) Prefetch(params_.pooled.data + offset);
+      RoiAxis<A>(visitor.region.y).Weights(p, tile_.rows.begin, down);
+      RoiAxis<A>(visitor.region.x).Weights(q, tile_.columns.begin, across);
+    }
+#pragma unroll
+    for (int patch = 0; patch < kPatches; ++patch) {
+      Weights weights;
+      bool touches = false;
+#pragma unroll
+      for (int k = 0; k < 4; ++k) {
+        const A y = down[patch / kAcross * 2 + k / 2], x = across[patch % kAcross * 2 + k % 2];
+        weights.of[k] = y != 0 && x != 0 ? y * x : A(0);  // a tangent may be NaN
+        touches |= weights.of[k] != 0;
+      }
+      lists.weights[patch][threadIdx.x] = weights;
+      const uint32_t ballot = __ballot_sync(kAllLanes, touches);
+      if (Lane() == 0) lists.touches[patch][Warp()] = ballot;
+    }
+  }
+
+  // Starts this slice of a bin on its way from memory to L2.
+  __device__ void Prefetch(const T* bin) const {
+    const int begin = tile_.slice * lanes() * kChannels,
+              end = Min(begin + lanes() * kChannels, params_.geometry.map.channels);
+    for (int c = begin; c < end; c += 128 / sizeof(T)) asm volatile("prefetch.global.L2 [%0];" ::"l"(bin + c));
+  }
+
+  // Deals the bins that touch this warp's patch to its warps in turn. Returns how many this warp got.
+  __device__ int Enqueue(int count) const {
+    Lists& lists = shared_.lists;
+    const int turn = Warp() / kPatches;
+    int seen = 0;
+    for (int word = 0; word * kWarpSize < count; ++word) {
+      const uint32_t touches = lists.touches[Patch()][word];
+      const unsigned place = seen + __popc(touches & ((1u << Lane()) - 1));
+      if (touches >> Lane() & 1 && place % kWarpsPerPatch == turn) {
+        lists.queues[Warp()][place / kWarpsPerPatch] = word * kWarpSize + Lane();
+      }
+      seen += __popc(touches);
+    }
+    __syncwarp();
+    return (seen + kWarpsPerPatch - 1 - turn) / kWarpsPerPatch;
+  }
+
+  __device__ void AddBins(int queued) {
+    const Lists& lists = shared_.lists;
+    const typename C::Reader reader(ChannelsOf(Lane()), params_.pooled.data, params_.geometry.pooled.strides());
+    const int workers = plan_.lanes.Quotient(kWarpSize);
+    const uint16_t* queue = lists.queues[Warp()];
+    const Weights* all_weights = lists.weights[Patch()];
+    for (int next = plan_.lanes.Quotient(Lane()) * kInFlight; next < queued; next += kInFlight * workers) {
+      int bins[kInFlight];
+      typename C::Values values[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        bins[i] = next + i < queued ? queue[next + i] : kNoBin;
+        values[i] = reader.AtByte(lists.bytes[bins[i]]);
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const Weights weights = all_weights[bins[i]];
+#pragma unroll
+        for (int c = 0; c < kChannels; ++c) {
+          const A value = values[i][c];
+#pragma unroll
+          for (int k = 0; k < 4; ++k) {
+            // Skipped rather than multiplied by 0, so a NaN reaches only the pixels that its bin reads.
+            if (weights.of[k] != 0) sums_[k][c] = fma(weights.of[k], value, sums_[k][c]);
+          }
+        }
+      }
+    }
+  }
+
+  // Sums the workers, first within a warp and then warp by warp, and writes the tile.
+  __device__ void Finish() {
+    const auto pixel_of = [](int k) {
+      return (Patch() / kAcross * 2 + k / 2) * kColumns + Patch() % kAcross * 2 + k % 2;
+    };
+    for (int distance = lanes(); distance < kWarpSize; distance *= 2) {
+#pragma unroll
+      for (int i = 0; i < 4 * kChannels; ++i)
+        sums_[i % 4][i / 4] += __shfl_xor_sync(kAllLanes, sums_[i % 4][i / 4], distance);
+    }
+    for (int turn = 0; turn < kWarpsPerPatch; ++turn) {
+      if (Warp() / kPatches == turn) {
+#pragma unroll
+        for (int i = 0; i < 4 * kChannels; ++i) {
+          A& total = shared_.totals[i / 4][pixel_of(i % 4)][Lane()];
+          total = turn == 0 ? sums_[i % 4][i / 4] : total + sums_[i % 4][i / 4];
+        }
+      }
+      __syncthreads();
+    }
+
+    // Neighbouring threads take whatever is nearest in the result.
+    const Planes& map = params_.geometry.map;
+    T* image = tile_.Image(params_);
+    for (int task = threadIdx.x; task < kRows * kColumns * lanes(); task += kThreads) {
+      const int pixel = map.channels_first ? task % (kRows * kColumns) : plan_.lanes.Quotient(task);
+      const int lane = map.channels_first ? task / (kRows * kColumns) : task & (lanes() - 1);
+      const int i = tile_.rows.begin + pixel / kColumns, j = tile_.columns.begin + pixel % kColumns;
+      if (i >= map.height || j >= map.width) continue;
+      const C channels = ChannelsOf(lane);
+      A totals[kChannels];
+#pragma unroll
+      for (int c = 0; c < kChannels; ++c) totals[c] = shared_.totals[c][pixel][lane];
+      if (!map.channels_first) {
+        channels.Store(totals, image, i * map.width + j, map.strides());
+        continue;
+      }
+#pragma unroll
+      for (int c = 0; c < kChannels; ++c) {
+        if (channels.Has(c))
+          image[channels.Channel(c) * map.channel_stride() + i * map.width + j] = Narrow<T>(totals[c]);
+      }
+    }
+  }
+
+  const RoiSpreadParams<T>& params_;
+  const TilePlan& plan_;
+  const Tile tile_;
+  Shared& shared_;
+  A sums_[4][kChannels] = {};
+};
+
+}  // namespace jo

@@ -1,0 +1,100 @@
+"""The registry, the loader and the handlers' own checks."""
+
+import os
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import jax_ops as jo
+from jax_ops.core import library
+from tests.contract_table import CASES
+
+
+def python(code, **environment):
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"} | environment
+    return subprocess.run([sys.executable, *code], env=environment, capture_output=True, text=True, timeout=300)
+
+
+def test_both_platforms_have_the_same_kernels():
+    cpu, cuda = ({(k.op, k.dtypes) for k in jo.kernels() if k.platform == name} for name in ("cpu", "cuda"))
+    assert ("roi_align", ("float16", "bfloat16", "float32", "float64")) in cpu
+    assert cuda == (set() if library.describe("cuda").startswith("none") else cpu)
+
+
+def test_the_module_prints_versions_platforms_and_kernels():
+    output = python(["-m", "jax_ops"]).stdout
+    for expected in (f"jax_ops {jo.__version__}", f"jax {jax.__version__}", "cuda kernels:", repr(jo.kernels())):
+        assert expected in output
+
+
+def test_import_starts_no_backend():
+    code = "import jax, jax_ops; jax.config.update('jax_num_cpu_devices', 3); print(jax.device_count())"
+    assert python(["-c", code]).stdout == "3\n"
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [("ModuleNotFoundError()", "built without CUDA: put nvcc"), ("ImportError('libx')", "failed to load (libx)")],
+)
+def test_a_missing_cuda_module_is_explained_on_first_gpu_use(error, message):
+    code = f"""if True:
+        import sys
+        class Refuse:
+            def find_spec(name, *_):
+                if name == "jax_ops._cuda":
+                    raise {error}
+        sys.meta_path.insert(0, Refuse)
+        import jax, jax_ops as jo, numpy as np
+        boxes = np.float32([[0, 0, 1, 1]])
+        print(jo.box_iou(boxes, boxes))
+        jax.jit(jo.box_iou).trace(boxes, boxes).lower(lowering_platforms=("cuda",))
+    """
+    result = python(["-c", code])
+    assert result.stdout == "[[1.]]\n"
+    assert "box_iou: jax_ops has no kernels for cuda" in result.stderr
+    assert message in result.stderr
+
+
+def test_every_instruction_set_gives_the_same_bits():
+    code = """if True:
+        import hashlib, jax, jax_ops as jo, numpy as np
+        rng = np.random.default_rng(0)
+        boxes = np.sort(rng.uniform(0, 12, (300, 2, 2)), 1).reshape(-1, 4)
+        results = [jo.nms(boxes, rng.random(300), 0.5).indices, jo.box_iou(boxes, boxes, kind="diou")]
+        for dtype in ("float16", "bfloat16", "float32"):
+            features = jax.numpy.asarray(rng.normal(size=(12, 12, 87)), dtype)
+            pooled, pull = jax.vjp(lambda x, rois: jo.roi_align(x, rois, 3), features, boxes)
+            results += [pooled, *pull(pooled)]
+        print(hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in results)).hexdigest())
+    """
+    (digest,) = {python(["-c", code], JAX_OPS_MAX_CPU_ISA=isa).stdout for isa in ("baseline", "avx2", "avx512")}
+    assert len(digest.strip()) == 64
+
+
+@pytest.mark.parametrize(
+    ("b", "attributes", "message"),
+    [
+        (np.zeros((2, 3), np.float32), {}, r"operand 1 must be float32\[..., 2, 4\]"),
+        (np.zeros((2, 4), np.int32), {}, r"operand 1 must be float32\[..., 2, 4\]"),
+        (np.zeros((3, 4), np.float32), {}, r"result 0 must be float32\[..., 2, 3\]"),
+        (np.zeros((2, 4), np.float32), {"kind": 9}, "unknown kind of IoU"),
+        (np.zeros((2, 4), np.float32), {"absent": 2}, "operand 1 is missing"),
+    ],
+)
+def test_a_malformed_custom_call_is_an_error_not_a_crash(device, b, attributes, message):
+    call = jax.ffi.ffi_call("jax_ops_box_iou", jax.ShapeDtypeStruct((2, 2), np.float32))
+    attributes = {"batch_rank": 0, "absent": 0, "kind": 0, "pixel_offset": False} | attributes
+    with pytest.raises(Exception, match=f"jax_ops.box_iou: {message}"):
+        call(np.zeros((2, 4), np.float32), b, **attributes).block_until_ready()
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.kernels], ids=lambda case: f"{case.op}-{case.variant}")
+def test_kernels_replay_in_a_cuda_graph(gpu, rng, case):
+    options = {"xla_gpu_graph_min_graph_size": 1}
+    graphed = jax.jit(lambda *args: case.call(*args), compiler_options=options)
+    for _ in range(4):
+        args = case.batch(rng, 2, n=200)
+        jax.tree.map(np.testing.assert_array_equal, graphed(*args), case.call(*args))
