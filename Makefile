@@ -43,8 +43,12 @@ format: $(VENV)/.lint
 notebooks: build $(VENV)/.notebooks
 	$(BIN)/jupyter nbconvert --execute --inplace --ExecutePreprocessor.record_timing=False notebooks/*.ipynb
 
-sanitize: build $(VENV)/.test
-	tests/sanitize.sh $(BIN)/python
+# Each array gets an allocation of its own: in JAX's usual pool, an overrun would land in a neighbour unseen.
+sanitize: build
+	for tool in memcheck racecheck; do \
+		XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool $$tool --error-exitcode 1 \
+			--report-api-errors no --target-processes application-only $(BIN)/python -m tests.every_kernel_path || exit; \
+	done
 
 # An editable install without build isolation, so that rebuilds are incremental.
 build: $(VENV)/.build $(VENV)/.runtime-$(or $(DRIVER),cpu) $(JAXLIB)

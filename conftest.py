@@ -28,13 +28,6 @@ PLATFORMS = ["cpu", "gpu"] if jax.default_backend() == "gpu" else ["cpu"]
 
 def pytest_addoption(parser):
     parser.addoption("--record", action="store_true", help="rewrite tests/peers/torchvision.npz from the real peer")
-    parser.addoption("--shard", default="0/1", metavar="I/N", help="run every Nth test, starting from the Ith")
-
-
-@pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(config, items):
-    first, step = map(int, config.getoption("--shard").split("/"))
-    items[:] = items[first::step]
 
 
 def pytest_report_header():

@@ -23,15 +23,14 @@ def main() -> None:
     print(report.setting())
     if not harness.has_torch():
         print("torch is not installed for this device, so it is left out. `make peers` installs it.")
-    floor = harness.empty_call()
-    print(f"An empty call takes {floor:.0f} microseconds.\n\n{report.HEADER}")
+    print(f"\n{report.HEADER}")
     measurements: dict[str, harness.Measurement] = {}
     for asked in (row for name in args.rows for row in choices[name]):
         for name in (asked.like, asked.name):
             if name is not None and name not in measurements:
                 measurements[name] = harness.measure(rows[name])
-                print(report.line(measurements[name], measurements, floor), flush=True)
-    print("\nWrote", *report.write(args.out, measurements, floor))
+                print(report.line(measurements[name], measurements), flush=True)
+    print("\nWrote", *report.write(args.out, measurements))
 
 
 if __name__ == "__main__":

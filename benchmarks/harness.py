@@ -61,6 +61,7 @@ class Measurement:
     ours: float
     bytes_moved: int
     scratch_bytes: int
+    floor: float  # an empty call, timed right after ours, since the host's speed drifts
     peers: dict[str, float] = field(default_factory=dict)
 
 
@@ -130,6 +131,6 @@ def _check_and_time(row: Row, contest: Contest) -> Measurement:
             distance = contest.distance(call.answer(call.run()), expected)
             if not distance <= call.tolerance:
                 raise SystemExit(f"{row.name}: {name} differs from jax_ops by {distance:.3g}, over {call.tolerance}")
-    ours = microseconds(contest.ours)
+    ours, floor = microseconds(contest.ours), empty_call()
     peers = {name: min(map(microseconds, calls)) for name, calls in contest.peers.items() if calls}
-    return Measurement(row, ours, contest.ours.bytes_moved, contest.ours.scratch_bytes, peers)
+    return Measurement(row, ours, contest.ours.bytes_moved, contest.ours.scratch_bytes, floor, peers)

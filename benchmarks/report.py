@@ -28,12 +28,12 @@ def setting() -> str:
     return f"{hardware}; jax_ops {jo.__version__}, JAX {jax.__version__}, {peers}"
 
 
-def line(measured: Measurement, earlier: dict[str, Measurement], floor: float) -> str:
+def line(measured: Measurement, earlier: dict[str, Measurement]) -> str:
     row, result, target = measured.row, "", ""
     if row.like is not None:
         like = earlier[row.like]
         cost = measured.ours / measured.bytes_moved / (like.ours / like.bytes_moved)
-        at_floor = cost > 2 and measured.ours <= _NEAR_FLOOR * floor
+        at_floor = cost > 2 and measured.ours <= _NEAR_FLOOR * measured.floor
         result = "at the floor" if at_floor else f"{cost:.2f}x cost a byte"
         target = f"2x `{row.like}`" + ("" if at_floor or cost <= 2 else " **missed**")
     elif measured.peers:
@@ -47,16 +47,21 @@ def line(measured: Measurement, earlier: dict[str, Measurement], floor: float) -
     return f"| {' | '.join(cells)} |"
 
 
-def write(folder: Path, measurements: dict[str, Measurement], floor: float) -> list[Path]:
+def write(folder: Path, measurements: dict[str, Measurement]) -> list[Path]:
     name = "gpu" if on_gpu() else "cpu"
     table, picture = folder / f"{name}.md", folder / f"{name}.png"
     folder.mkdir(parents=True, exist_ok=True)
-    parts = [f"# Speed on the {name.upper()}", f"{setting()}.", f"{METHOD} An empty jitted call takes {floor:.0f}."]
+    floors = [m.floor for m in measurements.values()]
+    parts = [
+        f"# Speed on the {name.upper()}",
+        f"{setting()}.",
+        f"{METHOD} An empty jitted call took {min(floors):.0f} to {max(floors):.0f}.",
+    ]
     contested = [m for m in measurements.values() if m.peers]
     if contested:
         _chart([m for m in contested if (m.row.speedup or 0) > 1] or contested).savefig(picture, dpi=110)
         parts.append(f"![Microseconds a call for jax_ops, torchvision and plain JAX]({picture.name})")
-    parts.append("\n".join([HEADER, *(line(m, measurements, floor) for m in measurements.values())]))
+    parts.append("\n".join([HEADER, *(line(m, measurements) for m in measurements.values())]))
     table.write_text("\n\n".join(parts) + "\n")
     return [table, picture] if contested else [table]
 

@@ -11,6 +11,7 @@
 
 #include "csrc/common/batch.h"
 #include "csrc/common/device.h"
+#include "csrc/common/floats.h"
 #include "xla_ffi/dtypes.h"
 
 namespace jo {
@@ -48,6 +49,15 @@ class Call {
   template <typename T>
   Operand<T> OptionalInput(int operand, const Shape& core) const {
     return Has(operand) ? Input<T>(operand, core) : Operand<T>{};
+  }
+
+  // An operand of type A or of either 16-bit format.
+  template <typename A>
+  FloatOperand<A> FloatInput(int operand, const Shape& core) const {
+    const auto as = [](auto typed, Format format) { return FloatOperand<A>{typed.data, typed.offset, format}; };
+    if (InputType(operand) == ffi::F16) return as(Input<Float16>(operand, core), Format::kFloat16);
+    if (InputType(operand) == ffi::BF16) return as(Input<BFloat16>(operand, core), Format::kBFloat16);
+    return as(Input<A>(operand, core), Format::kWide);
   }
 
   // With `groups`, the result may be summed over batch axes, which then have size 1.

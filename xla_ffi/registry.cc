@@ -10,7 +10,7 @@ namespace jo {
 std::vector<Kernel> Registry() {
   return {
       Declare<BoxIouHandler>("box_iou", BoxTypes()),
-      Declare<NmsHandler>("nms", BoxTypes()),
+      Declare<NmsHandler>("nms", FloatTypes()),
       Declare<RoiPoolHandler>("roi_align", FloatTypes()),
       Declare<RoiSpreadHandler>("roi_align_grad_features", FloatTypes()),
       Declare<RoiEdgesHandler>("roi_align_grad_rois", FloatTypes()),

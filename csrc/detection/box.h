@@ -11,9 +11,9 @@ template <typename T>
 struct Box {
   T x1, y1, x2, y2;
 
-  JO_HOST_DEVICE static Box At(const T* boxes, int64_t index) {
-    const T* box = boxes + 4 * index;
-    return {box[0], box[1], box[2], box[3]};
+  template <typename Array>
+  JO_HOST_DEVICE static Box At(const Array& boxes, int64_t index) {
+    return {boxes[4 * index], boxes[4 * index + 1], boxes[4 * index + 2], boxes[4 * index + 3]};
   }
 
   JO_HOST_DEVICE T Width(T offset) const { return x2 - x1 + offset; }

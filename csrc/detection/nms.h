@@ -3,6 +3,7 @@
 
 #include "csrc/common/batch.h"
 #include "csrc/common/device.h"
+#include "csrc/common/floats.h"
 #include "csrc/detection/rank.h"
 #include "csrc/detection/suppress.h"
 
@@ -12,7 +13,7 @@ template <typename T>
 struct NmsParams {
   int batch, num_boxes, max_output;
   T offset;
-  Operand<T> boxes, scores;  // [num_boxes, 4], [num_boxes]
+  FloatOperand<T> boxes, scores;  // [num_boxes, 4], [num_boxes]
   Operand<T> iou_threshold, eta;
   Operand<T> score_threshold;  // optional, like the rest
   Operand<int32_t> labels32;
@@ -46,14 +47,19 @@ class NmsCandidates {
     return passes && (!valid_ || valid_[index]) ? RankKey<T>::Of(score, index) : RankKey<T>::Dropped(index);
   }
 
-  JO_HOST_DEVICE Box<T> BoxAt(int index) const { return Box<T>::At(boxes_, index); }
+  JO_HOST_DEVICE Box<T> BoxAt(int index) const {
+    if (boxes_.format == Format::kWide) return Box<T>::At(static_cast<const T*>(boxes_.data), index);  // loads overlap
+    return Box<T>::At(boxes_, index);
+  }
+
   JO_HOST_DEVICE bool labelled() const { return labels32_ || labels64_; }
   JO_HOST_DEVICE int64_t LabelAt(int index) const {
     return labels32_ ? labels32_[index] : labels64_ ? labels64_[index] : 0;
   }
 
  private:
-  const T *boxes_, *scores_, *score_threshold_;
+  Floats<T> boxes_, scores_;
+  const T* score_threshold_;
   const int32_t* labels32_;
   const int64_t* labels64_;
   const bool* valid_;

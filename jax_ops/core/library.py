@@ -38,7 +38,7 @@ def kernels() -> KernelTable:
         table. An op converts other dtypes to one of these where its documentation says so.
 
     Examples:
-        >>> [k.dtypes for k in jo.kernels() if k.op == "nms" and k.platform == "cpu"]
+        >>> [k.dtypes for k in jo.kernels() if k.op == "box_iou" and k.platform == "cpu"]
         [('float32', 'float64')]
     """
     return KernelTable(sorted(_kernels.values(), key=lambda k: (k.op, k.platform)))

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 
 def explicit_spec(op: str, avals: Sequence[Any], batch_rank: int, summed: tuple[int, ...]) -> list[Any]:
@@ -40,7 +40,9 @@ def over_batch_axes(
             return NamedSharding(mesh, PartitionSpec(*(n if x.shape[a] != 1 else None for a, n in enumerate(names))))
 
         def run_on_shards(*shards: Any) -> Any:
-            return jax.lax.psum(run(*shards), reduced) if reduced else run(*shards)
+            # The compiler calls this with the user's mesh still set, but a shard belongs to no mesh.
+            with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+                return jax.lax.psum(run(*shards), reduced) if reduced else run(*shards)
 
         return mesh, run_on_shards, [place(x) for x in outputs], tuple(place(x) for x in arguments)
 

@@ -109,10 +109,10 @@ def _nms(
     if valid is not None and valid.dtype != bool:
         _check.fail(TypeError, "valid", "have dtype bool", valid.dtype)
     dtype = _check.float_dtype(boxes=boxes, scores=scores)
+    read_in_place = (jnp.float16, jnp.bfloat16) if dtype == np.float32 else ()
 
     indices, count = _nms_op(
-        boxes.astype(dtype),
-        scores.astype(dtype),
+        *(x if x.dtype in read_in_place else x.astype(dtype) for x in (boxes, scores)),
         _check.scalar("iou_threshold", iou_threshold, dtype, batch),
         _check.scalar("eta", eta, dtype, batch),
         None if score_threshold is None else _check.scalar("score_threshold", score_threshold, dtype, batch),

@@ -117,6 +117,19 @@ def test_tests_exactly_the_value_of_box_iou(device, rng, pixel_offset, scale):
     assert (jo.nms(pairs, scores, np.nextafter(iou, f32(-1)), pixel_offset=pixel_offset).count == 1).all()
 
 
+@pytest.mark.parametrize("box_dtype", ["float16", "bfloat16", "float32", "float64", "int32"])
+@pytest.mark.parametrize("score_dtype", ["float16", "bfloat16", "float32", "float64"])
+def test_any_pair_of_dtypes(device, rng, x64, box_dtype, score_dtype):
+    boxes = clustered_boxes(rng, 2, 301, dtype=jnp.dtype(box_dtype))
+    scores = normal(rng, 2, 301, dtype=jnp.dtype(score_dtype))
+    wide = float if "float64" in (box_dtype, score_dtype) else np.float32
+    expected = [
+        oracle.nms(b.astype(wide), s.astype(wide), 0.6, score_threshold=-0.7)
+        for b, s in zip(boxes, scores, strict=True)
+    ]
+    assert jo.nms(boxes, scores, 0.6, score_threshold=-0.7).indices.tolist() == expected
+
+
 def test_half_precision_areas_do_not_overflow(device):
     boxes = jnp.array([[0, 0, 400, 400], [0, 0, 400, 360]], jnp.float16)
     assert jo.nms(boxes, f32([0.9, 0.8]).astype(jnp.bfloat16), 0.5).indices.tolist() == [0, -1]

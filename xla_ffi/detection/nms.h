@@ -8,15 +8,16 @@ namespace jo {
 struct NmsHandler {
   enum { kBoxes, kScores, kIouThreshold, kEta, kScoreThreshold, kLabels, kValid };
 
-  template <typename T>
+  template <typename Stored>
   static void Run(const Context& context, const Call& call) {
+    using T = Wide<Stored>;
     NmsParams<T> params;
     const int n = params.num_boxes = call.InputSize(kBoxes, 0);
     params.batch = call.batch();
     params.max_output = call.OutputSize(0, 0);
     params.offset = call.Attribute<bool>("pixel_offset");
-    params.boxes = call.Input<T>(kBoxes, {n, 4});
-    params.scores = call.Input<T>(kScores, {n});
+    params.boxes = call.FloatInput<T>(kBoxes, {n, 4});
+    params.scores = call.FloatInput<T>(kScores, {n});
     params.iou_threshold = call.Input<T>(kIouThreshold, {});
     params.eta = call.Input<T>(kEta, {});
     params.score_threshold = call.OptionalInput<T>(kScoreThreshold, {});
