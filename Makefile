@@ -8,8 +8,10 @@ JAXLIB := $(abspath $(VENV))/oldest-jaxlib
 NATIVE_SOURCES = $(shell find csrc xla_ffi -type f)
 export PATH := $(BIN):$(PATH)
 
-# With an NVIDIA driver, JAX's plugin for the newest CUDA that the driver runs.
-DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -m1 -o '^[0-9][0-9]*')
+# With nvcc and an NVIDIA driver, JAX's plugin for the newest CUDA that the driver runs. Without nvcc there are no
+# kernels for the GPU, so JAX is left on the CPU.
+DRIVER := $(shell command -v $(or $(CUDACXX),nvcc) >/dev/null && \
+	nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -m1 -o '^[0-9][0-9]*')
 JAX := jax$(if $(DRIVER),[cuda$(shell [ $(DRIVER) -ge 580 ] && echo 13 || echo 12)])
 
 .PHONY: demo test test-peers bench peers lint format notebooks sanitize build clean

@@ -95,6 +95,14 @@ def test_x64_changes_nothing(case, device, rng):
         assert_same(with_gradients(case.call)(*args), expected)
 
 
+def test_works_under_strict_promotion(case, rng):
+    args = case.batch(rng, 2)
+    run = with_gradients(case.call)
+    expected = run(*args)
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        assert_same(run(*args), expected)
+
+
 def test_batch_axes_and_nested_vmap_match_a_loop(case, device, rng):
     args = case.batch(rng, 2, 3)
     run = with_gradients(case.call)

@@ -67,7 +67,7 @@ struct Overlap {
   // 0 where the divisor is. A NaN stays, since the hull may have lost it on one platform and not the other.
   JO_HOST_DEVICE static T Ratio(T top, T bottom) {
     const T ratio = top / bottom;
-    return (bottom == 0) & (top == top) ? T(0) : ratio;
+    return ((bottom == 0) & (top == top)) ? T(0) : ratio;
   }
 };
 

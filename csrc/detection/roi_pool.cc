@@ -17,10 +17,10 @@ template <typename A, typename T, typename F>
 void Blend(typename TapTable<A>::Taps taps, const T* data, int origin, int64_t stride, int64_t count, F use) {
   ForEachBlock(count, [&](int64_t first, auto size) {
     A sums[size] = {};
-    for (const auto [pixel, weight] : taps) {
-      const T* from = data + (pixel - origin) * stride + first;
+    for (const auto tap : taps) {
+      const T* from = data + (tap.pixel - origin) * stride + first;
 #pragma omp simd
-      for (int i = 0; i < size; ++i) sums[i] += weight * Widen(from[i]);
+      for (int i = 0; i < size; ++i) sums[i] += tap.weight * Widen(from[i]);
     }
     use(first, sums);
   });

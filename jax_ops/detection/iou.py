@@ -55,7 +55,8 @@ def _box_iou(a: Array, b: Array, *, kind: str, all_pairs: bool, pixel_offset: bo
     batch = a.shape[:-2] if a.ndim > 2 and b.ndim > 2 else b.shape[:-2]
     if not all_pairs:
         _check.shape("b", b, (*batch, *a.shape[-2:]), f"a {a.shape} row by row")
-        return _overlap(a.astype(dtype), b.astype(dtype), kind, pixel_offset)
+        a, b = (jax.lax.broadcast_to_rank(x.astype(dtype), max(a.ndim, b.ndim)) for x in (a, b))
+        return _overlap(a, b, kind, pixel_offset)
 
     _check.shape("b", b, (*batch, *b.shape[-2:]), f"the batch axes of a {a.shape}")
     for name, boxes in (("a", a), ("b", b)):
@@ -93,7 +94,7 @@ def _overlap(a: Array, b: Array, kind: str, pixel_offset: bool) -> Array:
 
     # Pairs without overlap are replaced before any arithmetic, or their NaNs would reach the gradient.
     shared, union = areas(first, second)
-    overlapping = shared / union > 0
+    overlapping = _ratio(shared, union) > 0
     iou = _ratio(*areas(*([jnp.where(overlapping, x, 0) for x in box] for box in (first, second))))
     iou = jnp.where(overlapping, iou, 0)
     if kind == "iou":

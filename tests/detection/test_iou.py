@@ -70,7 +70,15 @@ def test_one_set_may_be_shared_by_the_batch(device, rng):
     shared, batch = clustered_boxes(rng, 5), clustered_boxes(rng, 2, 3, 5)
     assert_same(jo.box_iou(shared, batch), oracle.box_iou(shared, batch))
     assert_same(jo.box_iou(batch, shared), oracle.box_iou(batch, shared))
-    assert_close(jo.box_iou(batch, shared, all_pairs=False), oracle.overlap(batch, shared))
+    with jax.numpy_rank_promotion("raise"):
+        assert_close(jo.box_iou(batch, shared, all_pairs=False), oracle.overlap(batch, shared))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_padding_boxes_make_no_nan_on_the_way(kind):
+    with jax.debug_nans(True), jax.disable_jit():
+        gradient = jax.grad(lambda a: jo.box_iou(a, a, kind=kind, all_pairs=False).sum())(jnp.zeros((2, 4)))
+    assert not gradient.any()
 
 
 def test_reverse_mode_saves_nothing_per_pair(rng):
