@@ -43,6 +43,7 @@ def nms(
     max_output: int | None = None,
     *,
     batch: int = 1,
+    lists: int = 1,
     labelled: bool = False,
     dtype: Any = np.float32,
     unaligned: bool = False,
@@ -50,7 +51,8 @@ def nms(
     pitch: float | None = None,
     eta: float = 1.0,
 ) -> Contest:
-    boxes, scores, labels = workloads.detections(_batch(batch), n)
+    """Each of the `batch` images has `lists` independent lists of `n` boxes."""
+    boxes, scores, labels = workloads.detections(_batch(batch) * lists, n)
     if equal_scores:
         scores = np.ones_like(scores)
     if pitch is not None:

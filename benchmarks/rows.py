@@ -67,7 +67,7 @@ GROUPS = {
             "nms-64", "`nms-12k` in float64", _with(nms, 12_000, 0.7, 2000, dtype=jnp.float64), like="nms-12k", x64=True
         ),
         Row("nms-one", "`nms-batch` at batch 1", _with(nms, 5000, 0.5, 100, labelled=True), like="nms-batch"),
-        Row("nms-many", "4,096 x 100 boxes", _with(nms, 100, batch=4096), like="nms-batch"),
+        Row("nms-many", "4,096 x 100 boxes", _with(nms, 100, lists=4096), like="nms-batch"),
         *_roi_variant("odd", "509 rois, 255 channels", count=509, channels=255),
         *_roi_variant("unaligned", "a slice at an odd address", unaligned=True),
         *_roi_variant("one", "batch 1", batch=1),

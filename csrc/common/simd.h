@@ -5,12 +5,32 @@
 #include <stdexcept>
 #include <string_view>
 
-namespace jo {
+#include "csrc/common/numeric.h"
 
 #if defined(__x86_64__)
+#include <immintrin.h>
+#define JO_AVX2 "avx2,f16c"  // every CPU with the first has the second
+#define JO_AVX512 JO_AVX2 ",avx512f,avx512vl,avx512bw,avx512dq"
+#endif
+
+namespace jo {
 namespace simd {
 
 enum class Level { kBaseline, kAvx2, kAvx512 };
+
+template <Level kLevel>
+using Isa = std::integral_constant<Level, kLevel>;
+
+template <Level kLevel, typename F>
+void Call(const F& body) {
+  if constexpr (std::is_invocable_v<F>) {
+    body();
+  } else {
+    body(Isa<kLevel>());
+  }
+}
+
+#if defined(__x86_64__)
 
 inline Level Detect() {
   const char* setting = std::getenv("JAX_OPS_MAX_CPU_ISA");
@@ -25,20 +45,32 @@ inline Level Detect() {
 }
 
 template <typename F>
-__attribute__((target("avx512f,avx512vl,avx512bw,avx512dq"), flatten)) void RunAvx512(const F& body) {
-  body();
+__attribute__((target(JO_AVX512), flatten)) void RunAvx512(const F& body) {
+  Call<Level::kAvx512>(body);
 }
 
 template <typename F>
-__attribute__((target("avx2"), flatten)) void RunAvx2(const F& body) {
-  body();
+__attribute__((target(JO_AVX2), flatten)) void RunAvx2(const F& body) {
+  Call<Level::kAvx2>(body);
 }
 
-}  // namespace simd
+__attribute__((target(JO_AVX512))) inline void Widen16(Isa<Level::kAvx512>, const Float16* from, float* to) {
+  _mm512_storeu_ps(to, _mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from))));
+}
+
+__attribute__((target(JO_AVX2))) inline void Widen16(Isa<Level::kAvx2>, const Float16* from, float* to) {
+  for (int i = 0; i < 16; i += 8) {
+    _mm256_storeu_ps(to + i, _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i))));
+  }
+}
+
 #endif
+
+}  // namespace simd
 
 // Runs `body`, with all that it calls inlined and compiled for this CPU. Its loops are plain C++ that the
 // compiler vectorises. Nothing is fused or reordered, so every instruction set gives the same bits.
+// `body` may take the instruction set as an argument, to pass on to WidenBlock.
 template <typename F>
 void Vectorized(const F& body) {
 #if defined(__x86_64__)
@@ -46,7 +78,20 @@ void Vectorized(const F& body) {
   if (level == simd::Level::kAvx512) return simd::RunAvx512(body);
   if (level == simd::Level::kAvx2) return simd::RunAvx2(body);
 #endif
-  body();
+  simd::Call<simd::Level::kBaseline>(body);
+}
+
+// Compilers do not find the float16 instructions by themselves.
+template <typename Isa, int kCount>
+void WidenBlock(Isa isa, const Float16* from, float (&to)[kCount]) {
+#if defined(__x86_64__)
+  if constexpr (Isa::value != simd::Level::kBaseline && kCount % 16 == 0) {
+    for (int i = 0; i < kCount; i += 16) simd::Widen16(isa, from + i, to + i);
+    return;
+  }
+#endif
+#pragma omp simd
+  for (int i = 0; i < kCount; ++i) to[i] = Widen(from[i]);
 }
 
 }  // namespace jo

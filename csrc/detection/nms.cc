@@ -1,7 +1,6 @@
 // nms on the CPU: batch items in parallel, each sorted and then suppressed.
 #include "csrc/detection/nms.h"
 
-#include "csrc/detection/rank_cpu.h"
 #include "csrc/detection/suppress_cpu.h"
 
 namespace jo {
@@ -16,12 +15,11 @@ void Nms(const CpuThreads& threads, const NmsParams<T>& params) {
       auto* keys = reinterpret_cast<RankKey<T>*>(params.scratch.data + item * params.scratch.bytes);
       int count = 0;
       for (int i = 0; i < n; ++i) {
-        keys[count] = candidates.KeyAt(i);
-        count += !keys[count].dropped();
+        const RankKey<T> key = candidates.KeyAt(i);
+        if (!key.dropped()) keys[count++] = key;
       }
       int32_t* indices = params.indices + int64_t{item} * params.max_output;
-      const int kept =
-          Suppress(threads, candidates, RuleOf(params, item), SortByRank(keys, keys + n, count), count, indices);
+      const int kept = Suppress(threads, candidates, RuleOf(params, item), keys, keys + n, count, indices);
       std::fill(indices + kept, indices + params.max_output, -1);
       params.counts[item] = kept;
     }

@@ -13,14 +13,23 @@ namespace jo {
 namespace {
 
 // Calls `use(first, sums)` on blocks of the sum over taps of `weight * data[(pixel - origin) * stride + i]`.
-template <typename A, typename T, typename F>
-void Blend(typename TapTable<A>::Taps taps, const T* data, int origin, int64_t stride, int64_t count, F use) {
+template <typename A, typename Isa, typename T, typename F>
+void Blend(Isa isa, typename TapTable<A>::Taps taps, const T* data, int origin, int64_t stride, int64_t count, F use) {
   ForEachBlock(count, [&](int64_t first, auto size) {
     A sums[size] = {};
     for (const auto tap : taps) {
       const T* from = data + (tap.pixel - origin) * stride + first;
+      const auto add = [&](const auto* values) {
 #pragma omp simd
-      for (int i = 0; i < size; ++i) sums[i] += tap.weight * Widen(from[i]);
+        for (int i = 0; i < size; ++i) sums[i] += tap.weight * Widen(values[i]);
+      };
+      if constexpr (std::is_same_v<T, Float16>) {
+        float widened[size];
+        WidenBlock(isa, from, widened);
+        add(widened);
+      } else {
+        add(from);
+      }
     }
     use(first, sums);
   });
@@ -32,8 +41,8 @@ class Pooler {
 
  public:
   // Calls `use(bin, first_channel, sums)` for all channels of the bins in `rows`.
-  template <typename F>
-  void Run(const RoiGeometry<A>& geometry, const Region<A>& region, const T* images, Range rows, F use) {
+  template <typename Isa, typename F>
+  void Run(Isa isa, const RoiGeometry<A>& geometry, const Region<A>& region, const T* images, Range rows, F use) {
     const Planes& map = geometry.map;
     const int width = geometry.pooled.width;
     rows_.Build(region.y, rows);
@@ -48,11 +57,11 @@ class Pooler {
       for (int p = rows.begin; p < rows.end; ++p) {
         for (const Range run : runs_) {
           A* line = line_.data() + (run.begin - span.begin) * depth;
-          Blend<A>(rows_[p], plane + run.begin * depth, 0, map.width * depth, run.size() * depth,
+          Blend<A>(isa, rows_[p], plane + run.begin * depth, 0, map.width * depth, run.size() * depth,
                    [&](int64_t first, const auto& sums) { std::memcpy(line + first, sums, sizeof(sums)); });
         }
         for (int q = 0; q < width; ++q) {
-          Blend<A>(columns_[q], line_.data(), span.begin, depth, depth,
+          Blend<A>(isa, columns_[q], line_.data(), span.begin, depth, depth,
                    [&](int64_t first, const auto& sums) { use(p * width + q, channel + first, sums); });
         }
       }
@@ -77,7 +86,7 @@ void RoiPool(const CpuThreads& threads, const RoiPoolParams<T>& params) {
   threads.ParallelFor(rows, CostOfRow(pooled), [&](int64_t begin, int64_t end) {
     Pooler<T> pooler;
     std::vector<T> unturned;
-    Vectorized([&] {
+    Vectorized([&](auto isa) {
       for (int64_t index = begin / pooled.height; index * pooled.height < end; ++index) {
         const int item = index / pooled.count, roi = index % pooled.count;
         const int64_t top = index * pooled.height;
@@ -86,7 +95,7 @@ void RoiPool(const CpuThreads& threads, const RoiPoolParams<T>& params) {
         T* const out = params.pooled + pooled.Offset(index) + first_bin * pooled.pixel_stride();
         if (turn) unturned.resize(bins * depth);
         T* const channels_last = turn ? unturned.data() : out;
-        pooler.Run(params.geometry, params.geometry.RegionOf(item, roi), params.map[item], mine,
+        pooler.Run(isa, params.geometry, params.geometry.RegionOf(item, roi), params.map[item], mine,
                    [&](int64_t bin, int64_t channel, const auto& sums) {
                      NarrowRun(sums, std::size(sums), channels_last + (bin - first_bin) * depth + channel);
                    });
@@ -103,14 +112,14 @@ void RoiEdges(const CpuThreads& threads, const RoiEdgesParams<T>& params) {
   const int64_t edges = int64_t{2} * params.geometry.batch * pooled.count, stride = pooled.channel_stride();
   threads.ParallelFor(edges, pooled.height * CostOfRow(pooled), [&](int64_t begin, int64_t end) {
     Pooler<T> pooler;
-    Vectorized([&] {
+    Vectorized([&](auto isa) {
       for (int64_t index = begin; index < end; ++index) {
         const int item = index / 2 / pooled.count, roi = index / 2 % pooled.count;
         Region<A> region = params.geometry.RegionOf(item, roi);
         region.Differentiate(params.axis, index % 2 == 0, index % 2 == 1);
         const T* const cotangent = params.pooled[item] + pooled.Offset(roi);
         A totals[kLargestBlock] = {};
-        pooler.Run(params.geometry, region, params.map[item], {0, pooled.height},
+        pooler.Run(isa, params.geometry, region, params.map[item], {0, pooled.height},
                    [&](int64_t bin, int64_t channel, const auto& sums) {
                      constexpr int kSize = sizeof(sums) / sizeof(sums[0]);
                      A values[kSize];

@@ -5,12 +5,13 @@
 // Bound: candidates x kept boxes of the same label; memory is linear.
 #pragma once
 
+#include <algorithm>
 #include <unordered_map>
 #include <vector>
 
 #include "csrc/common/device.h"
 #include "csrc/common/simd.h"
-#include "csrc/detection/rank.h"
+#include "csrc/detection/rank_cpu.h"
 #include "csrc/detection/suppress.h"
 
 namespace jo {
@@ -67,11 +68,55 @@ class KeptBoxes {
   bool mixed_ = false;
 };
 
-// `source` has `BoxAt(index)`, `LabelAt(index)` and `labelled()`. Writes the indices of the kept candidates
-// and returns their number.
+inline constexpr int kSieve = 64;
+
+// Sets `leaves[i]` if keeping `best` settles the candidate `keys[i * step]`, for i below `size`, at most kSieve.
 template <typename T, typename Source>
-int Suppress(const CpuThreads& threads, const Source& source, const SuppressionRule<T> rule, const RankKey<T>* ranked,
-             int count, int32_t* indices) {
+void Sieve(const Source& source, const SuppressionRule<T>& rule, uint32_t best, const RankKey<T>* keys, int step,
+           int size, int* leaves) {
+  const Box<T> box = source.BoxAt(best);
+  const T area = box.Area(rule.offset);
+  const int64_t label = source.LabelAt(best);
+  Box<T> others[kSieve];
+  for (int i = 0; i < size; ++i) others[i] = source.BoxAt(keys[i * step].index);
+#pragma omp simd
+  for (int i = 0; i < size; ++i) {
+    leaves[i] = Iou(others[i], others[i].Area(rule.offset), box, area, rule.offset) > rule.threshold;
+  }
+  for (int i = 0; source.labelled() && i < size; ++i) leaves[i] &= source.LabelAt(keys[i * step].index) == label;
+  for (int i = 0; i < size; ++i) leaves[i] |= keys[i * step].index == best;
+}
+
+// Keeps the best candidate and removes all that it suppresses, for as long as a sample says that this removes
+// many. When a few boxes suppress nearly everything, that is cheaper than sorting. Returns how many were kept.
+template <typename T, typename Source>
+int KeepDominant(const Source source, const SuppressionRule<T> rule, RankKey<T>* keys, int& count, int32_t* indices) {
+  int total = 0, leaves[kSieve];
+  while (!rule.adaptive() && count > 4 * kSieve && total < rule.max_output) {
+    const int before = count;
+    auto top = keys[0].order;
+    for (int i = 0; i < before; ++i) top = Min(top, keys[i].order);
+    const uint32_t best = std::find_if(keys, keys + before, [&](const auto& key) { return key.order == top; })->index;
+    Sieve(source, rule, best, keys, before / kSieve, kSieve, leaves);
+    if (std::count(leaves, leaves + kSieve, 1) < kSieve / 10) break;
+
+    indices[total++] = best;
+    int left = 0;
+    for (int first = 0; first < before; first += kSieve) {
+      const int size = Min(kSieve, before - first);
+      Sieve(source, rule, best, keys + first, 1, size, leaves);
+      for (int i = 0; i < size; ++i) keys[left] = keys[first + i], left += !leaves[i];
+    }
+    count = left;
+    if (before - left < before / 32) break;  // the sample misled
+  }
+  return total;
+}
+
+// As Suppress below, for sorted candidates.
+template <typename T, typename Source>
+int SuppressRanked(const CpuThreads& threads, const Source& source, const SuppressionRule<T> rule,
+                   const RankKey<T>* ranked, int count, int32_t* indices) {
   constexpr int kBlock = 2048, kManyKept = 512, kShelves = 251;
   const int shelves = source.labelled() ? kShelves : 1;
   const auto shelf_of = [&](int64_t label) { return source.labelled() ? static_cast<uint64_t>(label) % kShelves : 0; };
@@ -114,6 +159,17 @@ int Suppress(const CpuThreads& threads, const Source& source, const SuppressionR
     });
   }
   return total;
+}
+
+// `source` has `BoxAt(index)`, `LabelAt(index)` and `labelled()`. `keys` come in order of index, and `spare` is as
+// large. Writes the indices of the kept candidates and returns their number.
+template <typename T, typename Source>
+int Suppress(const CpuThreads& threads, const Source& source, SuppressionRule<T> rule, RankKey<T>* keys,
+             RankKey<T>* spare, int count, int32_t* indices) {
+  int dominant;
+  Vectorized([&] { dominant = KeepDominant(source, rule, keys, count, indices); });
+  rule.max_output -= dominant;
+  return dominant + SuppressRanked(threads, source, rule, SortByRank(keys, spare, count), count, indices + dominant);
 }
 
 }  // namespace jo

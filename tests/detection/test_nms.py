@@ -96,6 +96,15 @@ def test_batches(device, rng, batch, n):
         assert got[i].tolist() == oracle.nms(boxes[i], scores[i], thresholds[i], labels=labels[i])
 
 
+@pytest.mark.parametrize("max_output", [None, 2])
+@pytest.mark.parametrize("labelled", [False, True])
+def test_a_few_boxes_suppress_most(device, rng, labelled, max_output):
+    boxes = np.vstack([clustered_boxes(rng, 3000, per_object=1000), clustered_boxes(rng, 500)])
+    scores = f32(rng.integers(20, size=3500) + 20 * (np.arange(3500) < 3000))
+    order, labels = rng.permutation(3500), rng.integers(2, size=3500) if labelled else None
+    check(boxes[order], scores[order], 0.3, labels=labels, max_output=max_output)
+
+
 def test_nothing_overlaps(device, rng):
     scores = normal(rng, 20_000)
     np.testing.assert_array_equal(jo.nms(disjoint_boxes(20_000), scores, 0.0).indices, np.argsort(-scores, stable=True))
