@@ -6,6 +6,10 @@ import numpy as np
 HOSTILE = np.array([np.nan, np.inf, -np.inf, 3e38, -3e38, 1e9, 2.0**20, -(2.0**20), 1e-40, 0.0, -0.0], np.float32)
 
 
+def f32(values):
+    return np.array(values, np.float32)
+
+
 def clustered_boxes(rng, *shape, per_object=8, dtype=np.float32):
     """Jittered copies of a few objects, since scattered boxes seldom suppress each other."""
     objects = max(shape[-1] // per_object, 1)

@@ -23,7 +23,6 @@ from jax_ops.core import compat, library, sharding
 class Linear:
     """Stands, in a transpose rule, for the operand whose cotangent is wanted."""
 
-    shape: tuple[int, ...]
     shared: tuple[int, ...]  # batch axes on which it has size 1
 
 
@@ -166,7 +165,7 @@ class Op:
             return [None] * len(arrays)
         shape = wanted.aval.shape
         first = arrays[0].aval if arrays[0] is wanted else arrays[0]
-        linear = Linear(shape, tuple(axis for axis in range(self._batch_rank(first)) if shape[axis] == 1))
+        linear = Linear(tuple(axis for axis in range(self._batch_rank(first)) if shape[axis] == 1))
         operands = self._with_gaps([linear if x is wanted else x for x in arrays], absent)
         result = self._transpose_rule([ad.instantiate_zeros(ct) for ct in cotangents], operands, **params)
 

@@ -6,14 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jax_ops as jo
-from tests.inputs import clustered_boxes, normal, spoil
+from tests.inputs import clustered_boxes, f32, normal, spoil
 from tests.oracles import boxes as oracle
 
 nan, inf = np.nan, np.inf
-
-
-def f32(values):
-    return np.array(values, np.float32)
 
 
 def check(boxes, scores, threshold, **options):

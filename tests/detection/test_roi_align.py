@@ -6,16 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jax_ops as jo
-from tests.inputs import assert_close, assert_same, normal, regions, unaligned
+from tests.inputs import assert_close, assert_same, f32, normal, regions, unaligned
 from tests.oracles import roi as oracle
 
 nan, inf = np.nan, np.inf
 # One rounding of the result for 16 bits. In float32, the rounding of coordinates dominates.
 TOLERANCE = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2e-5, "float64": 1e-12}
-
-
-def f32(values):
-    return np.array(values, np.float32)
 
 
 def value_and_gradients(features, rois, cotangent, layout="NHWC", **options):
