@@ -4,12 +4,37 @@ The names in `__all__` are the whole public API. Submodules are private and may 
 """
 
 from jax_ops.core.library import kernels
+from jax_ops.core.options import options
 from jax_ops.detection.boxes import convert_boxes
 from jax_ops.detection.iou import box_iou
 from jax_ops.detection.nms import Selection, nms
 from jax_ops.detection.roi_align import roi_align
 from jax_ops.detection.take import take_valid
+from jax_ops.elementwise.arithmetic import add, divide, multiply, subtract
+from jax_ops.elementwise.cast import cast
+from jax_ops.strided.functions import as_strided, as_strided_add, fold, unfold
+from jax_ops.strided.view import View, view
 
 __version__ = "0.1.0"
 
-__all__ = ["Selection", "box_iou", "convert_boxes", "kernels", "nms", "roi_align", "take_valid"]
+__all__ = [
+    "Selection",
+    "View",
+    "add",
+    "as_strided",
+    "as_strided_add",
+    "box_iou",
+    "cast",
+    "convert_boxes",
+    "divide",
+    "fold",
+    "kernels",
+    "multiply",
+    "nms",
+    "options",
+    "roi_align",
+    "subtract",
+    "take_valid",
+    "unfold",
+    "view",
+]

@@ -1,8 +1,10 @@
 """Every public op with a small example. `test_contract.py` puts each row through the rules that all ops obey."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import jax.numpy as jnp
 import numpy as np
 
 import jax_ops as jo
@@ -14,9 +16,13 @@ class Case:
     op: str  # the public name
     variant: str
     call: Callable  # takes the arrays of `make`
-    make: Callable  # (rng, n) -> arrays for one batch item, with n boxes or rois
+    make: Callable  # (rng, n) -> arrays for one batch item, with n boxes, rois or rows
     kernels: int = 1  # custom calls in the compiled program
     differentiable: bool = True
+    smooth: bool = True  # whether finite differences see the gradient
+    any_shape: bool = False  # whether no shape of the first argument is wrong
+    dtypes: tuple[str, ...] = ("int32", "float32")  # of the results
+    kernel: str = ""  # the name of its kernel, if that is not the op's
 
     def batch(self, rng, *shape, n=5):
         items = [self.make(rng, n) for _ in range(max(int(np.prod(shape)), 1))]
@@ -33,7 +39,76 @@ def _two_sets(rng, n, m):
     return boxes[:n], boxes[n:]
 
 
+def _complex(rng, *shape):
+    return normal(rng, *shape, dtype=np.complex64)
+
+
+def _overlapping(x):
+    """Three reversed pairs from each row of 4, two of which overlap."""
+    rows = [4 * math.prod(x.shape[axis + 1 : -1]) for axis in range(x.ndim - 1)]
+    return (*rows, 1, -1), 1
+
+
+_COMPLEX = {"dtypes": ("complex64",)}
+
 CASES = [
+    Case(
+        "cast",
+        "view",
+        lambda x: jo.cast(jo.view(x)[..., ::-2], x.dtype, saturate=True),
+        lambda rng, n: (_complex(rng, n, 5),),
+        any_shape=True,
+        **_COMPLEX,
+    ),
+    Case(
+        "cast",
+        "stochastic",
+        lambda x, key: jo.cast(x, jnp.bfloat16, rounding="stochastic", key=key),
+        lambda rng, n: (normal(rng, n, 3), rng.integers(2**32, size=2, dtype=np.uint32)),
+        smooth=False,
+        dtypes=("bfloat16",),
+    ),
+    Case("add", "rows", jo.add, lambda rng, n: (normal(rng, n, 3), normal(rng, 1, 3))),
+    Case("subtract", "outer", jo.subtract, lambda rng, n: (normal(rng, n, 1), normal(rng, 1, 4))),
+    Case(
+        "multiply",
+        "windows",
+        lambda x, window: jo.multiply(jo.view(x).unfold(3, 2), jo.view(window)[..., None, None, :]),
+        lambda rng, n: (_complex(rng, n, 8), _complex(rng, 3)),
+        **_COMPLEX,
+    ),
+    Case("divide", "columns", jo.divide, lambda rng, n: (_complex(rng, n, 3), _complex(rng, n, 1) + 3), **_COMPLEX),
+    Case(
+        "as_strided",
+        "overlapping",
+        lambda x: jo.as_strided(x, (*x.shape[:-1], 3, 2), *_overlapping(x)),
+        lambda rng, n: (normal(rng, n, 4),),
+        any_shape=True,
+    ),
+    Case(
+        "as_strided_add",
+        "overlapping",
+        lambda x, updates: jo.as_strided_add(x, updates, *_overlapping(x)),
+        lambda rng, n: (normal(rng, n, 4), normal(rng, n, 3, 2)),
+        any_shape=True,
+    ),
+    Case(
+        "unfold",
+        "middle",
+        lambda x: jo.unfold(x, 3, 2, axis=-2),
+        lambda rng, n: (normal(rng, n, 8, 2),),
+        any_shape=True,
+        kernel="as_strided",
+    ),
+    Case("fold", "last", lambda x: jo.fold(x, 8, 2), lambda rng, n: (normal(rng, n, 3, 3),), kernel="as_strided_add"),
+    Case(
+        "view",
+        "diagonal",
+        lambda x: jo.view(x).diagonal(1, -1, -2)[..., None].broadcast_to((*x.shape[:-2], 3, 2)).copy(),
+        lambda rng, n: (normal(rng, n, 4, 3),),
+        any_shape=True,
+        kernel="as_strided",
+    ),
     Case(
         "nms",
         "plain",

@@ -12,7 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ops as jo
-from tests.inputs import clustered_boxes, normal, regions, spoil, unaligned
+from tests.elementwise.layouts import BROADCASTS, LAYOUTS
+from tests.inputs import DTYPES, clustered_boxes, normal, regions, sample, spoil, unaligned
+from tests.oracles.strided import places
 
 rng = np.random.default_rng(0)
 
@@ -72,11 +74,64 @@ def roi_align():
     yield "a shared map", shared(normal(rng, 6, 6, 8))
 
 
+def cast():
+    keys = jax.random.split(jax.random.key(0), 33)
+
+    @jax.jit
+    def run(x):
+        options = [{}, {"rounding": "toward_zero", "saturate": True}, {"rounding": "stochastic", "key": keys[0]}]
+        results = [jo.cast(x, target, **option) for target in DTYPES for option in options]
+        views = [x, x[:, :3], x[:, 0], jo.view(x)[:, :33].T]
+        return results + [jo.cast(v, jnp.bfloat16, rounding="stochastic", key=keys) for v in views]
+
+    for dtype in chosen(*(dtype.name for dtype in DTYPES)):
+        noise = rng.integers(2 if dtype == "bool" else 256, size=(33, 131 * jnp.dtype(dtype).itemsize), dtype=np.uint8)
+        yield dtype, run(noise.view(jnp.dtype(dtype)))
+
+
+def _tight(dtype, shape, strides, offset):
+    """A base that ends where the layout does, so that reading on leaves the allocation."""
+    return sample(rng, (places(shape, strides, offset).max() + 1,), jnp.dtype(dtype))
+
+
+def layouts():
+    def run(x, y, layout):
+        view = lambda x: jo.view(x).as_strided(*layout)  # noqa: E731
+        quotient, pull = jax.vjp(lambda x, y: jo.divide(view(x), y), x, y)
+        rounded = jo.cast(view(x), jnp.int8, rounding="stochastic", key=jax.random.key(0))
+        return pull(quotient), rounded, jo.add(view(x), view(x)), jo.as_strided_add(x, view(x).copy(), *layout[1:])
+
+    for dtype in chosen("int8", "bfloat16", "float32", "complex64", "complex128"):
+        arrays = [(_tight(dtype, *x), sample(rng, x[0][-1:], jnp.dtype(dtype))) for x in LAYOUTS.values()]
+        yield dtype, jax.jit(lambda arrays: [run(*a, x) for a, x in zip(arrays, LAYOUTS.values(), strict=True)])(arrays)
+
+
+def broadcasts():
+    run = jax.jit(lambda x, y: [jax.vjp(op, x, y)[1](x) for op in (jo.multiply, jo.divide)])
+    for dtype, shapes in itertools.product(chosen("bfloat16", "float64", "complex64", "complex128"), BROADCASTS):
+        yield (dtype, shapes), run(*(normal(rng, *shape, dtype=jnp.dtype(dtype)) for shape in shapes))
+    yield "an empty sum", run(normal(rng, 0, 5), normal(rng, 5))
+
+
+def windows():
+    settings = [(2000, 400, 160, 1), (2001, 401, 161, 1), (999, 5, 9, 1), (99, 1, 3, 1), (7, 2, 1, 1), (99, 12, 4, 300)]
+    for dtype, setting in itertools.product(chosen("int8", "bfloat16", "float32", "int64", "complex128"), settings):
+        length, size, step, channels = setting
+        x = sample(rng, (3, length, channels), jnp.dtype(dtype))
+        yield (dtype, setting), jo.fold(jo.unfold(x, size, step, axis=1), length, step, axis=1)
+    buffer, view = unaligned(normal(rng, 96, 128))
+    yield (
+        "unaligned",
+        jax.jit(lambda x: (jo.fold(view(x), 888, 8), jo.add(view(x), 1), jo.view(view(x)).T.copy()))(buffer),
+    )
+    yield "64-bit indices", jo.as_strided_add(jnp.zeros(2**27, jnp.int8), jnp.ones((3, 9), jnp.int8), (2**25, 1))
+
+
 if __name__ == "__main__":
     if jax.default_backend() != "gpu":
         print("JAX sees no GPU, so this runs the CPU kernels.")
     with jax.enable_x64(True):
-        ops = {op.__name__: op for op in (nms, box_iou, roi_align)}
+        ops = {op.__name__: op for op in (nms, box_iou, roi_align, cast, layouts, broadcasts, windows)}
         for op in chosen(*ops):
             for setting, result in ops[op]():
                 jax.block_until_ready(result)

@@ -1,9 +1,19 @@
-"""Random inputs, and assertions on pytrees."""
+"""Random inputs, assertions on pytrees, and a fresh interpreter."""
+
+import os
+import subprocess
+import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 HOSTILE = np.array([np.nan, np.inf, -np.inf, 3e38, -3e38, 1e9, 2.0**20, -(2.0**20), 1e-40, 0.0, -0.0], np.float32)
+
+INTEGERS = [np.dtype(f"{kind}int{bits}") for kind in ("", "u") for bits in (8, 16, 32, 64)]
+FLOATS = [np.dtype(t) for t in (jnp.float8_e4m3fn, jnp.float8_e5m2, np.float16, jnp.bfloat16, np.float32, np.float64)]
+COMPLEX = [np.dtype(np.complex64), np.dtype(np.complex128)]
+DTYPES = [np.dtype(bool), *INTEGERS, *FLOATS, *COMPLEX]
 
 
 def f32(values):
@@ -28,14 +38,24 @@ def regions(rng, *shape, height, width, dtype=np.float32):
 
 
 def normal(rng, *shape, dtype=np.float32):
-    return rng.standard_normal(shape).astype(dtype)
+    x = rng.standard_normal(shape)
+    return np.asarray(x + 1j * rng.standard_normal(shape) if np.dtype(dtype).kind == "c" else x).astype(dtype)
+
+
+def sample(rng, shape, dtype):
+    """Values of any dtype: all of an integer's range, or floats near 1."""
+    if dtype == np.bool_:
+        return np.asarray(rng.random(shape) < 0.5)
+    if jnp.issubdtype(dtype, jnp.integer):
+        return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+    return normal(rng, *shape, dtype=dtype)
 
 
 def spoil(rng, x, share=0.15):
     """Replaces some values with NaN, infinities, extremes or, in integers, wild numbers."""
     if x.dtype == bool:
         return x
-    wild = HOSTILE if x.dtype.kind == "f" else np.array([-1, -(2**31), 2**31 - 1, 1000])
+    wild = HOSTILE if x.dtype.kind in "fc" else np.array([-1, -(2**31), 2**31 - 1, 1000])
     return np.where(rng.random(x.shape) < share, rng.choice(wild, x.shape), x).astype(x.dtype)
 
 
@@ -45,8 +65,20 @@ def unaligned(x):
     return np.concatenate([x.ravel()[:1], x.ravel()]), lambda buffer: buffer[1:].reshape(x.shape)
 
 
+def python(code, **environment):
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"} | environment
+    return subprocess.run([sys.executable, *code], env=environment, capture_output=True, text=True, timeout=300)
+
+
 def assert_same(got, expected):
-    jax.tree.map(lambda a, b: np.testing.assert_array_equal(np.asarray(a), np.asarray(b), strict=True), got, expected)
+    def check(a, b):
+        a, b = np.asarray(a), np.asarray(b)
+        assert a.dtype == b.dtype
+        if a.dtype in FLOATS:  # NumPy's test does not know every format's NaN
+            a, b = a.astype(float), b.astype(float)
+        np.testing.assert_array_equal(a, b, strict=True)
+
+    jax.tree.map(check, got, expected)
 
 
 def assert_close(got, expected, tolerance=1e-5):
@@ -54,7 +86,7 @@ def assert_close(got, expected, tolerance=1e-5):
 
     def check(a, b):
         exact = np.asarray(a).dtype.kind in "iub"
-        a, b = np.asarray(a).astype(float), np.asarray(b).astype(float)
+        a, b = (np.asarray(x).astype(complex if np.iscomplexobj(x) else float) for x in (a, b))
         assert a.shape == b.shape
         scale = np.abs(b[np.isfinite(b)]).max(initial=0)
         np.testing.assert_allclose(a, b, rtol=0, atol=0 if exact else tolerance * scale)

@@ -20,7 +20,11 @@ from tests.inputs import assert_close, assert_same, spoil, unaligned
 COLLECTIVES = re.compile("all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter")
 
 
-@pytest.fixture(params=CASES, ids=lambda case: f"{case.op}-{case.variant}")
+def name_of(case):
+    return f"{case.op}-{case.variant}"
+
+
+@pytest.fixture(params=CASES, ids=name_of)
 def case(request):
     return request.param
 
@@ -35,7 +39,7 @@ def kernel_calls(function, *args):
 
 def of_floats(function, args):
     """`function` of its floating arguments alone, and those."""
-    places = [i for i, x in enumerate(args) if jnp.issubdtype(x.dtype, jnp.floating)]
+    places = [i for i, x in enumerate(args) if jnp.issubdtype(x.dtype, jnp.inexact)]
 
     def narrowed(*floats):
         given = dict(zip(places, floats, strict=True))
@@ -63,7 +67,7 @@ def cpu_mesh(shape, names, kind):
 
 def test_every_public_op_has_a_row():
     functions = {name for name in jo.__all__ if inspect.isfunction(getattr(jo, name))}
-    assert {case.op for case in CASES} == functions - {"kernels"}
+    assert {case.op for case in CASES} == functions - {"kernels", "options"}
 
 
 def test_every_kernel_is_reached_by_a_row(rng):
@@ -85,7 +89,7 @@ def test_results_are_arrays_or_frozen_dataclasses(case, rng):
     if not isinstance(result, jax.Array):
         with pytest.raises(dataclasses.FrozenInstanceError):
             setattr(result, dataclasses.fields(result)[0].name, None)
-    assert {leaf.dtype.name for leaf in jax.tree.leaves(result)} <= {"int32", "float32"}
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(result)} <= set(case.dtypes)
 
 
 def test_x64_changes_nothing(case, device, rng):
@@ -204,8 +208,9 @@ def test_a_sharded_core_axis_is_gathered(case, rng):
     assert_close(run(*placed), run(*args))
 
 
+@pytest.mark.parametrize("case", [case for case in CASES if case.smooth], ids=name_of)
 def test_gradients_to_second_order(case, device, rng, x64):
-    args = [x.astype(float) if x.dtype.kind == "f" else x for x in case.batch(rng, 2, n=3)]
+    args = [x.astype(np.promote_types(x.dtype, float)) if x.dtype.kind in "fc" else x for x in case.batch(rng, 2, n=3)]
     narrowed, floats = of_floats(case.call, args)
     if case.differentiable:
         check_grads(jax.jit(narrowed), floats, order=2, modes=["fwd", "rev"], eps=1e-6, atol=1e-5, rtol=1e-5)
@@ -267,12 +272,15 @@ def test_exports_for_both_platforms_with_a_symbolic_batch(case, device, rng):
 def test_other_platforms_are_refused(case, rng):
     traced = jax.jit(case.call).trace(*case.batch(rng))
     if case.kernels:
-        with pytest.raises(NotImplementedError, match=f"{case.op}: jax_ops runs on cpu and cuda, not on tpu"):
+        with pytest.raises(
+            NotImplementedError, match=f"{case.kernel or case.op}: jax_ops runs on cpu and cuda, not on tpu"
+        ):
             traced.lower(lowering_platforms=("tpu",))
 
 
+@pytest.mark.parametrize("case", [case for case in CASES if not case.any_shape], ids=name_of)
 def test_a_wrong_shape_names_the_op(case, rng):
     args = case.batch(rng, 2)
     args[0] = np.concatenate([args[0], args[0]], axis=0 if len(args) > 1 else -1)
-    with pytest.raises(ValueError, match=rf"^{case.op}: \w+ must .*, got \("):
+    with pytest.raises(ValueError, match=rf"^{case.op}: \w+ must .*, got [(\d]"):
         case.call(*args)

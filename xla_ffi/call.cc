@@ -28,9 +28,12 @@ Call::Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Diction
       if (size != 1 && size != batch_shape_[axis]) throw std::invalid_argument("the buffers' batch axes differ");
     }
   }
-  batch_ = 1;
-  for (const int64_t size : batch_shape_)
-    batch_ = ToInt(int64_t{batch_} * ToInt(size, "a batch axis"), "the batch size");
+}
+
+int Call::batch() const {
+  int64_t batch = 1;
+  for (const int64_t size : batch_shape_) batch = ToInt(batch * ToInt(size, "a batch axis"), "the batch size");
+  return batch;
 }
 
 ffi::AnyBuffer Call::InputBuffer(int operand) const {
@@ -92,12 +95,12 @@ BatchGroups Call::GroupsOf(ffi::AnyBuffer buffer) const {
           BatchMap(summed, strides)};
 }
 
-Scratch Call::Workspace(int result) const {
+Scratch Call::Workspace(int result, bool per_item) const {
   const ffi::AnyBuffer buffer = OutputBuffer(result);
-  CheckWholeBatch(buffer);
+  if (per_item) CheckWholeBatch(buffer);
   char* data = static_cast<char*>(buffer.untyped_data());
   const int64_t padding = -reinterpret_cast<uintptr_t>(data) % 16;
-  return {data + padding, Max<int64_t>(buffer.size_bytes() - padding, 0) / Max(batch_, 1) / 16 * 16};
+  return {data + padding, Max<int64_t>(buffer.size_bytes() - padding, 0) / (per_item ? Max(batch(), 1) : 1) / 16 * 16};
 }
 
 bool Call::empty() const {

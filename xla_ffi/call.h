@@ -22,7 +22,8 @@ class Call {
 
   Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes);
 
-  int batch() const { return batch_; }
+  int batch() const;
+  const Shape& batch_shape() const { return batch_shape_; }
 
   template <typename T>
   T Attribute(std::string_view name) const {
@@ -69,18 +70,21 @@ class Call {
     return static_cast<T*>(buffer.untyped_data());
   }
 
-  Scratch Workspace(int result) const;
+  // Unless `per_item`, the bytes are for the whole call, and the buffer needs no batch shape.
+  Scratch Workspace(int result, bool per_item = true) const;
 
   // True when there is nothing to write, and so no kernel to run.
   bool empty() const;
 
- private:
+  // For handlers that make their own checks.
   ffi::AnyBuffer InputBuffer(int operand) const;
   ffi::AnyBuffer OutputBuffer(int result) const;
+  Shape BatchStrides(ffi::AnyBuffer buffer) const;
+  void CheckWholeBatch(ffi::AnyBuffer buffer) const;
+
+ private:
   int CoreSize(ffi::AnyBuffer buffer, int axis) const;
   void Check(ffi::AnyBuffer buffer, Dtype dtype, const Shape& core, const char* role, int number) const;
-  void CheckWholeBatch(ffi::AnyBuffer buffer) const;
-  Shape BatchStrides(ffi::AnyBuffer buffer) const;
   BatchGroups GroupsOf(ffi::AnyBuffer buffer) const;
 
   ffi::RemainingArgs operands_;
@@ -88,7 +92,6 @@ class Call {
   ffi::Dictionary attributes_;
   uint64_t absent_;
   Shape batch_shape_;
-  int batch_;
 };
 
 }  // namespace jo

@@ -17,6 +17,7 @@ class Context {
  public:
   explicit Context(XlaDevice stream) : stream_{stream} {}
   CudaStream device() const { return stream_; }
+  void WillFill(void*, size_t) const {}
 
  private:
   CudaStream stream_;
@@ -43,6 +44,9 @@ class Context final : public CpuThreads {
  public:
   explicit Context(XlaDevice pool) : pool_(pool), size_(Max<int>(pool.num_threads(), 1)) {}
   const CpuThreads& device() const { return *this; }
+
+  // Tells the system that this memory is about to be written.
+  void WillFill(void* data, size_t bytes) const;
 
   int size() const override { return size_; }
   void ParallelFor(int64_t count, double cost, const std::function<void(int64_t, int64_t)>& body) const override;

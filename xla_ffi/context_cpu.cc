@@ -1,10 +1,16 @@
 // A parallel-for on XLA's thread pool. The caller works too, and waits only for ranges that another thread has
 // already begun, so it cannot deadlock when the pool is busy or is the caller's own.
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <exception>
 #include <memory>
 #include <mutex>
+#include <thread>
+
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
 
 #include "xla_ffi/context.h"
 
@@ -32,6 +38,9 @@ class Job {
   }
 
   void Wait() {
+    // The last ranges are usually about to end, and waking from sleep would take longer.
+    const auto patience = std::chrono::steady_clock::now() + std::chrono::microseconds(100);
+    while (left_ != 0 && std::chrono::steady_clock::now() < patience) std::this_thread::yield();
     std::unique_lock lock(mutex_);
     finished_.wait(lock, [&] { return left_ == 0; });
     if (failure_) std::rethrow_exception(failure_);
@@ -40,7 +49,7 @@ class Job {
  private:
   const int64_t count_, grain_;
   std::atomic<int64_t> next_ = 0;
-  int64_t left_;
+  std::atomic<int64_t> left_;
   const std::function<void(int64_t, int64_t)>& body_;  // outlives every range, but not every helper
   std::exception_ptr failure_;
   std::mutex mutex_;
@@ -48,6 +57,17 @@ class Job {
 };
 
 }  // namespace
+
+// glibc maps a block of this size afresh each time, and faulting it in 4 KiB at a time takes longer than any streaming
+// kernel. Huge pages are only advice, which ends when the block is freed.
+void Context::WillFill([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) const {
+#ifdef MADV_HUGEPAGE
+  constexpr size_t kAlwaysMapped = 32 << 20, kHugePage = 2 << 20;
+  if (bytes < kAlwaysMapped) return;
+  const size_t skipped = -reinterpret_cast<uintptr_t>(data) % kHugePage;
+  madvise(static_cast<char*>(data) + skipped, (bytes - skipped) / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
+}
 
 void Context::ParallelFor(int64_t count, double cost, const std::function<void(int64_t, int64_t)>& body) const {
   constexpr double kNanosecondsWorthWaking = 30e3;

@@ -1,6 +1,7 @@
 // Turns a handler into an XLA custom call that dispatches on the dtype of operand 0.
 //
-// A handler is a struct with `template <typename T> static void Run(const Context&, const Call&)`.
+// A handler is a struct with `template <typename T> static void Run(const Context&, const Call&)`. One whose kernel
+// takes its types at run time derives from `Untyped` and leaves out the template.
 #pragma once
 
 #include <string>
@@ -17,10 +18,21 @@ struct Kernel {
   XLA_FFI_Handler* handler;
 };
 
+struct Untyped {};
+
+template <typename Handler, typename T>
+void RunAs(const Context& context, const Call& call) {
+  if constexpr (std::is_base_of_v<Untyped, Handler>) {
+    Handler::Run(context, call);
+  } else {
+    Handler::template Run<T>(context, call);
+  }
+}
+
 template <typename Handler, typename... Ts>
 void Dispatch(const Context& context, const Call& call) {
   const ffi::DataType type = call.InputType(0);
-  if (((type == DtypeOf<Ts>::value.id && (Handler::template Run<Ts>(context, call), true)) || ...)) return;
+  if (((type == DtypeOf<Ts>::value.id && (RunAs<Handler, Ts>(context, call), true)) || ...)) return;
   throw std::invalid_argument(("operand 0 must be one of:" + ... + (" " + std::string(DtypeOf<Ts>::value.name))));
 }
 
@@ -34,7 +46,12 @@ Kernel Declare(std::string_view name, Types<Ts...>) {
     };
     try {
       const Call call(operands, results, attributes);
-      if (!call.empty()) Dispatch<Handler, Ts...>(Context(device), call);
+      if (call.empty()) return ffi::Error::Success();
+      const Context context(device);
+      for (size_t i = 0; i < results.size(); ++i) {
+        context.WillFill(call.OutputBuffer(i).untyped_data(), call.OutputBuffer(i).size_bytes());
+      }
+      Dispatch<Handler, Ts...>(context, call);
       return ffi::Error::Success();
     } catch (const std::invalid_argument& error) {
       return fail(ffi::ErrorCode::kInvalidArgument, error);

@@ -3,12 +3,23 @@
 #include "xla_ffi/detection/box_iou.h"
 #include "xla_ffi/detection/nms.h"
 #include "xla_ffi/detection/roi_align.h"
+#include "xla_ffi/elementwise/arithmetic.h"
+#include "xla_ffi/elementwise/cast.h"
 #include "xla_ffi/kernel.h"
+#include "xla_ffi/strided/as_strided.h"
 
 namespace jo {
 
 std::vector<Kernel> Registry() {
   return {
+      Declare<CastHandler>("cast", AllTypes()),
+      Declare<ArithmeticHandler<Operation::kAdd>>("add", AllTypes()),
+      Declare<ArithmeticHandler<Operation::kSubtract>>("subtract", AllTypes()),
+      Declare<ArithmeticHandler<Operation::kMultiply>>("multiply", AllTypes()),
+      Declare<ArithmeticHandler<Operation::kDivide>>("divide", AllTypes()),
+      Declare<GradientHandler>("arithmetic_grad", InexactTypes()),
+      Declare<StridedCopyHandler>("as_strided", AllTypes()),
+      Declare<OverlapAddHandler>("as_strided_add", AllTypes()),
       Declare<BoxIouHandler>("box_iou", BoxTypes()),
       Declare<NmsHandler>("nms", FloatTypes()),
       Declare<RoiPoolHandler>("roi_align", FloatTypes()),

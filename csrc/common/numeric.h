@@ -10,13 +10,21 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #define JO_HOST_DEVICE __host__ __device__ __forceinline__
+#define JO_OUT_OF_LINE __host__ __device__ __noinline__ inline
 #else
 #define JO_HOST_DEVICE inline
+#define JO_OUT_OF_LINE __attribute__((noinline)) inline
 #endif
 
 namespace jo {
 
-// Storage only: arithmetic goes through Widen and Narrow.
+// Storage only: arithmetic goes through Widen and Narrow. rounding.h has those of the 8-bit formats.
+struct Float8E4M3 {
+  uint8_t bits;
+};
+struct Float8E5M2 {
+  uint8_t bits;
+};
 struct Float16 {
   uint16_t bits;
 };
@@ -27,6 +35,16 @@ struct BFloat16 {
 // The type in which values of T are computed and summed.
 template <typename T>
 using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+struct Bits128 {
+  uint64_t low, high;
+};
+
+// The unsigned type of a size.
+template <int kBytes>
+using Bits =
+    std::conditional_t<kBytes <= 2, std::conditional_t<kBytes == 1, uint8_t, uint16_t>,
+                       std::conditional_t<kBytes <= 8, std::conditional_t<kBytes == 4, uint32_t, uint64_t>, Bits128>>;
 
 template <typename To, typename From>
 JO_HOST_DEVICE To BitCast(From from) {

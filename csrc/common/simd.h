@@ -9,7 +9,7 @@
 
 #if defined(__x86_64__)
 #include <immintrin.h>
-#define JO_AVX2 "avx2,f16c"  // every CPU with the first has the second
+#define JO_AVX2 "avx2,f16c,fma"  // every CPU with the first has the others
 #define JO_AVX512 JO_AVX2 ",avx512f,avx512vl,avx512bw,avx512dq"
 #endif
 

@@ -17,11 +17,10 @@ Vector Interleave(Vector a, Vector b, std::integer_sequence<int, kLanes...>) {
 template <typename T>
 void TurnBlock(const T* from, int64_t from_stride, T* to, int64_t to_stride) {
   constexpr int kSide = 16 / sizeof(T);
-  using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>>;
-  typedef Bits Vector __attribute__((vector_size(16)));
+  typedef Bits<sizeof(T)> Vector __attribute__((vector_size(16)));
   Vector rows[kSide], mixed[kSide];
   for (int i = 0; i < kSide; ++i) memcpy(&rows[i], from + i * from_stride, sizeof(Vector));
-#pragma GCC unroll 3
+#pragma GCC unroll 4
   for (int done = 1; done < kSide; done *= 2) {
     for (int i = 0; i < kSide / 2; ++i) {
       mixed[2 * i] = Interleave<0>(rows[i], rows[i + kSide / 2], std::make_integer_sequence<int, kSide>());

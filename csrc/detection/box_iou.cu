@@ -2,7 +2,7 @@
 // Strategy: a block takes a tile of the result. The rows' boxes go to shared memory, and a thread keeps one
 //   column's box in registers. Narrow results put several rows side by side, so stores stay coalesced.
 // Bound: writing the result for "iou"; the divisions for the other kinds.
-#include "csrc/common/divisor.cuh"
+#include "csrc/common/divisor.h"
 #include "csrc/common/launch.cuh"
 #include "csrc/detection/box_iou.h"
 

@@ -7,7 +7,7 @@
 #include <cub/block/block_reduce.cuh>
 
 #include "csrc/common/channels.cuh"
-#include "csrc/common/divisor.cuh"
+#include "csrc/common/divisor.h"
 #include "csrc/common/launch.cuh"
 #include "csrc/detection/roi_align.h"
 

@@ -3,7 +3,7 @@
 
 #include <cub/block/block_scan.cuh>
 
-#include "csrc/common/divisor.cuh"
+#include "csrc/common/divisor.h"
 #include "csrc/common/launch.cuh"
 #include "csrc/detection/roi_align.h"
 

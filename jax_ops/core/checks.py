@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, cast
 
@@ -30,6 +30,8 @@ class Checks:
         """Something that `jax.jit` takes as one array. Data stays where it is."""
         if isinstance(value, jax.Array):
             return value
+        if hasattr(value, "__jax_array__"):
+            return value.__jax_array__()
         array = value if isinstance(value, float) else self._from_host(name, value)
         return jnp.asarray(array) if compat.jit_is_disabled() else array
 
@@ -52,10 +54,22 @@ class Checks:
         dtype = getattr(array, "dtype", np.dtype(float))
         if not jnp.issubdtype(dtype, jnp.integer):
             self.fail(TypeError, name, "have an integer dtype", dtype, "Convert it with .astype(jnp.int32).")
-        kept = jax.dtypes.canonicalize_dtype(dtype)
-        if isinstance(array, np.ndarray) and kept != dtype and (array.astype(kept) != array).any():
-            span = f"values from {array.min()} to {array.max()}"
-            self.fail(ValueError, name, f"fit in {kept} while jax_enable_x64 is off", span)
+        return self._unwrapped(name, array)
+
+    def operand(self, name: str, value: Any) -> Any:
+        """As `array`, for any dtype. A Python number stays one, so that it promotes weakly."""
+        if type(value) in (bool, int, float, complex):
+            self._unwrapped(name, self._from_host(name, value))
+            return jnp.asarray(value) if compat.jit_is_disabled() else value
+        return self._unwrapped(name, self.array(name, value))
+
+    def _unwrapped(self, name: str, array: Any) -> Any:
+        """Refuses 64-bit integers that would wrap on their way into JAX."""
+        if isinstance(array, np.ndarray) and array.dtype.kind in "iu":
+            kept = jax.dtypes.canonicalize_dtype(array.dtype)
+            if kept != array.dtype and (array.astype(kept) != array).any():
+                span = f"values from {array.min()} to {array.max()}"
+                self.fail(ValueError, name, f"fit in {kept} while jax_enable_x64 is off", span)
         return array
 
     def float_dtype(self, **arrays: Array) -> np.dtype[Any]:
@@ -82,13 +96,13 @@ class Checks:
             )
         return x.astype(dtype)
 
-    def count(self, name: str, *sizes: int, limit: int = MAX_COUNT) -> None:
+    def count(self, name: str, *sizes: int, limit: float = MAX_COUNT) -> None:
         """A limit on a product of sizes. Symbolic sizes pass."""
         total = math.prod(sizes)
         if isinstance(total, int) and total > limit:
             self.fail(ValueError, name, f"be at most {limit:,}", f"{total:,}")
 
-    def integer(self, name: str, value: Any, *, minimum: int | None = None, limit: int = MAX_COUNT) -> int:
+    def integer(self, name: str, value: Any, *, minimum: int | None = None, limit: float = MAX_COUNT) -> int:
         """A static integer."""
         if jax.export.is_symbolic_dim(value):
             return cast(int, value)
@@ -102,6 +116,25 @@ class Checks:
             self.fail(ValueError, name, f"be at least {minimum}", number)
         self.count(name, number, limit=limit)
         return number
+
+    def integer_tuple(self, name: str, values: Any, *, minimum: int | None = None) -> tuple[int, ...]:
+        """Static integers of any size. One alone stands for a tuple of one."""
+        several = isinstance(values, Sequence) or getattr(values, "ndim", 0) > 0
+        entries = values if several else [values]
+        return tuple(self.integer(f"each entry of {name}", x, minimum=minimum, limit=math.inf) for x in entries)
+
+    def static(self, size: Any) -> int:
+        """A size that a layout depends on."""
+        if jax.export.is_symbolic_dim(size):
+            self.fail(ValueError, "a size that is not on a batch axis", "be static, not symbolic", size)
+        return operator.index(size)
+
+    def axis(self, name: str, value: Any, rank: int) -> int:
+        """An axis, counted from 0."""
+        axis = self.integer(name, value)
+        if not -rank <= axis < rank:
+            self.fail(ValueError, name, f"name one of {rank} axes", axis)
+        return axis % rank
 
     def flag(self, name: str, value: Any) -> bool:
         if not isinstance(value, bool | np.bool_):

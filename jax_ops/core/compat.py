@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 from jax._src import config, dispatch, sharding_impls
+from jax._src.lax import lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
@@ -36,6 +37,11 @@ def result_aval(operands: Sequence[ShapedArray], shape: Sequence[int], dtype: An
     like = next((x for x in operands if not x.sharding.mesh.empty), operands[0])
     sharding = like.sharding.update(spec=PartitionSpec(*spec, *[None] * (len(shape) - len(spec))))
     return ShapedArray(tuple(shape), dtype, sharding=sharding, manual_axis_type=like.manual_axis_type)
+
+
+def as_weak(x: jax.Array) -> jax.Array:
+    """`x`, promoting as a Python number does."""
+    return lax._convert_element_type(x, x.dtype, weak_type=True)  # type: ignore[no-any-return]
 
 
 def jit_is_disabled() -> bool:

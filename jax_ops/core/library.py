@@ -54,10 +54,13 @@ def describe(platform: str) -> str:
     return _builds.get(platform) or f"none. {_failures[platform]}"
 
 
-def check_dtype(op: str, argument: str, dtype: np.dtype[Any], hint: str = "") -> None:
+def check_dtype(op: str, argument: str, dtype: np.dtype[Any], hint: str = "", *, caller: str = "") -> None:
+    """`caller` is the public function, where that is not named as its kernel is."""
     dtypes = _kernels[op, "cpu"].dtypes
     if dtype.name not in dtypes:
-        raise TypeError(f"{op}: {argument} must have one of the dtypes {', '.join(dtypes)}, got {dtype}.{hint}")
+        raise TypeError(
+            f"{caller or op}: {argument} must have one of the dtypes {', '.join(dtypes)}, got {dtype}.{hint}"
+        )
 
 
 def refuse_platforms(op: str, platforms: Sequence[str]) -> NoReturn:

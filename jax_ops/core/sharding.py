@@ -1,16 +1,40 @@
 """Keeps batch axes sharded. Each device runs the kernel on its own batch items, with whole core axes."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import repeat
 from typing import Any
 
 import jax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+Summed = tuple[tuple[int, ...], ...]  # for each result, the batch axes that it is summed over; empty for none at all
 
-def explicit_spec(op: str, avals: Sequence[Any], batch_rank: int, summed: tuple[int, ...]) -> list[Any]:
-    """The results' sharding of the batch axes, where sharding is part of an array's type."""
+
+def for_each_result(summed: Summed) -> Iterable[tuple[int, ...]]:
+    return summed or repeat(())
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One device's share of a call."""
+
+    platform: str
+    mesh_axes: tuple[tuple[str, ...], ...] = ()  # those that split each batch axis; empty if the call is whole
+
+    def counts(self) -> list[int]:
+        """Into how many equal parts each batch axis is split."""
+        return [jax.lax.axis_size(names) if names else 1 for names in self.mesh_axes]
+
+    def number(self) -> jax.Array:
+        """Which part this is, counting in row-major order."""
+        return jax.lax.axis_index(sum(self.mesh_axes, ()))
+
+
+def explicit_spec(op: str, avals: Sequence[Any], batch_rank: int) -> list[Any]:
+    """The sharding of the batch axes, where sharding is part of an array's type."""
     specs = [tuple(x.sharding.spec) for x in avals]
     for x, spec in zip(avals, specs, strict=True):
         if any(spec[batch_rank:]):
@@ -20,21 +44,27 @@ def explicit_spec(op: str, avals: Sequence[Any], batch_rank: int, summed: tuple[
         names = {spec[axis] for spec in specs} - {None}
         if len(names) > 1:
             raise ValueError(f"{op}: operands must shard batch axis {axis} alike, got {', '.join(map(str, avals))}.")
-        result.append(names.pop() if names and axis not in summed else None)
+        result.append(names.pop() if names else None)
     return result
 
 
 def over_batch_axes(
-    run: Callable[..., Any], operands: Sequence[Any], results: Sequence[Any], batch_rank: int, summed: tuple[int, ...]
+    run: Callable[..., Any],
+    shard: Shard,
+    operands: Sequence[Any],
+    results: Sequence[Any],
+    batch_rank: int,
+    summed: Summed,
 ) -> Callable[..., Any]:
-    """Wraps `run` so that XLA's partitioner calls it on shards.
+    """Wraps `run(shard, *operands)` so that XLA's partitioner calls it on shards.
 
     XLA's own batch partitioner needs no callback, but it would also split a shared operand's axis of size 1.
     """
 
     def partition(mesh: Any, arguments: Sequence[Any], outputs: Sequence[Any]) -> tuple[Any, ...]:
         names = _mesh_axes([*outputs, *arguments], batch_rank)
-        reduced = tuple(name for axis in summed for name in names[axis])
+        sums = zip(results, for_each_result(summed), strict=False)
+        reduced = [tuple(name for axis in axes for name in names[axis]) for _, axes in sums]
 
         def place(x: Any) -> NamedSharding:
             return NamedSharding(mesh, PartitionSpec(*(n if x.shape[a] != 1 else None for a, n in enumerate(names))))
@@ -42,7 +72,8 @@ def over_batch_axes(
         def run_on_shards(*shards: Any) -> Any:
             # The compiler calls this with the user's mesh still set, but a shard belongs to no mesh.
             with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-                return jax.lax.psum(run(*shards), reduced) if reduced else run(*shards)
+                parts = run(replace(shard, mesh_axes=tuple(names)), *shards)
+                return [jax.lax.psum(x, over) if over else x for x, over in zip(parts, reduced, strict=True)]
 
         return mesh, run_on_shards, [place(x) for x in outputs], tuple(place(x) for x in arguments)
 
@@ -58,7 +89,7 @@ def over_batch_axes(
         return " ".join(axes)
 
     rule = " -> ".join(", ".join(map(factors, side)) for side in (operands, results))
-    partitioned = custom_partitioning(lambda *arrays: run(*arrays))
+    partitioned = custom_partitioning(lambda *arrays: run(shard, *arrays))
     partitioned.def_partition(partition, sharding_rule=rule, need_replication_factors=tuple(whole))
     return partitioned
 

@@ -10,7 +10,7 @@ from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike
 
 from jax_ops.core.checks import Checks
-from jax_ops.core.primitive import Op
+from jax_ops.core.primitive import Op, differentiate
 
 _check = Checks("box_iou")
 _KINDS = ("iou", "giou", "diou", "ciou")  # in the order of the kernel's IouKind
@@ -118,21 +118,12 @@ def _overlap(a: Array, b: Array, kind: str, pixel_offset: bool) -> Array:
     return diou - jax.lax.stop_gradient(_ratio(v, 1 - iou + v)) * v
 
 
-def _box_iou_jvp(
-    operands: Sequence[Array],
-    tangents: Sequence[Array | None],
-    *,
-    summed: tuple[int, ...],
-    kind: str,
-    pixel_offset: bool,
-) -> list[Array]:
-    def all_pairs(moving: dict[int, Array]) -> Array:
-        a, b = (moving.get(i, x) for i, x in enumerate(operands))
-        return _overlap(a[..., :, None, :], b[..., None, :, :], kind, pixel_offset)
-
-    moving = {i: t for i, t in enumerate(tangents) if t is not None}
+def _all_pairs(a: Array, b: Array, *, kind: str, pixel_offset: bool, **_: object) -> list[Array]:
     # Under reverse mode the checkpoint saves the boxes, in place of a dozen N x M residuals.
-    return [jax.jvp(jax.checkpoint(all_pairs, prevent_cse=False), ({i: operands[i] for i in moving},), (moving,))[1]]
+    overlap = jax.checkpoint(
+        lambda a, b: _overlap(a[..., :, None, :], b[..., None, :, :], kind, pixel_offset), prevent_cse=False
+    )
+    return [overlap(a, b)]
 
 
 _box_iou_op = Op(
@@ -140,5 +131,5 @@ _box_iou_op = Op(
     core_ranks=(2, 2),
     out_shapes=lambda a, b, **_: [ShapeDtypeStruct((a.shape[0], b.shape[0]), a.dtype)],
     lower=lambda call, a, b, kind, pixel_offset, **_: call(a, b, kind=_KINDS.index(kind), pixel_offset=pixel_offset),
-    jvp=_box_iou_jvp,
+    jvp=differentiate(_all_pairs),
 )

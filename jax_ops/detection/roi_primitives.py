@@ -19,6 +19,7 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
 from jax_ops.core.primitive import Linear, Op
+from jax_ops.core.sharding import Shard, Summed
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def _named(target: str, operands: Sequence[Any]) -> dict[str, Any]:
     return dict(zip((*_ARRAYS[target], *_AFTER_ARRAYS), operands, strict=True))
 
 
-def _solve(target: str, terms: dict[str, Any], geometry: Geometry, summed: tuple[int, ...] = ()) -> Array:
+def _solve(target: str, terms: dict[str, Any], geometry: Geometry, summed: Summed = ()) -> Array:
     operands = [None if name == target else terms.get(name) for name in (*_ARRAYS[target], *_AFTER_ARRAYS)]
     return _OPS[target](*operands, summed=summed, target=target, geometry=geometry)[0]
 
@@ -60,12 +61,12 @@ def _out_shapes(*cores: ShapeDtypeStruct, target: str, geometry: Geometry) -> li
 
 
 def _lower(
-    call: Callable[..., Sequence[Array]], *operands: Any, platform: str, target: str, geometry: Geometry
+    call: Callable[..., Sequence[Array]], *operands: Any, shard: Shard, target: str, geometry: Geometry
 ) -> Sequence[Array]:
     terms = _named(target, operands)
     channels_first = dict.fromkeys(("map", "pooled"), geometry.channels_first)
     for name in _ARRAYS[target]:
-        if geometry.channels_first and _worth_transposing(name, terms, geometry, platform):
+        if geometry.channels_first and _worth_transposing(name, terms, geometry, shard.platform):
             terms[name], channels_first[name] = _channels_last(terms[name]), False
     return call(
         *terms.values(),
@@ -99,7 +100,7 @@ def _worth_transposing(name: str, terms: dict[str, Any], geometry: Geometry, pla
 
 
 def _jvp(
-    operands: Sequence[Any], tangents: Sequence[Any], *, summed: tuple[int, ...], target: str, geometry: Geometry
+    operands: Sequence[Any], tangents: Sequence[Any], *, summed: Summed, target: str, geometry: Geometry
 ) -> list[Array | None]:
     terms, moved = _named(target, operands), _named(target, tangents)
     changes = {name: moved[name] for name in (*_ARRAYS[target], "x", "y") if moved[name] is not None}
@@ -118,11 +119,11 @@ def _jvp(
     return [sum(parts[1:], parts[0]) if parts else None]
 
 
-def _transpose(cotangents: Sequence[Array], operands: Sequence[Any], *, target: str, geometry: Geometry) -> Array:
+def _transpose(cotangents: Sequence[Array], operands: Sequence[Any], *, target: str, geometry: Geometry) -> list[Array]:
     terms = _named(target, operands)
     ((wanted, linear),) = [(name, x) for name, x in terms.items() if isinstance(x, Linear)]
     # A map shared by the batch gets its gradient summed in the kernel, never one copy for each batch item.
-    return _solve(wanted, terms | {target: cotangents[0]}, geometry, linear.shared if wanted == "map" else ())
+    return [_solve(wanted, terms | {target: cotangents[0]}, geometry, (linear.shared,) if wanted == "map" else ())]
 
 
 def _declare(name: str, *, arrays: int) -> Op:

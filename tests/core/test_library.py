@@ -1,9 +1,5 @@
 """The registry, the loader and the handlers' own checks."""
 
-import os
-import subprocess
-import sys
-
 import jax
 import numpy as np
 import pytest
@@ -11,11 +7,7 @@ import pytest
 import jax_ops as jo
 from jax_ops.core import library
 from tests.contract_table import CASES
-
-
-def python(code, **environment):
-    environment = os.environ | {"JAX_PLATFORMS": "cpu"} | environment
-    return subprocess.run([sys.executable, *code], env=environment, capture_output=True, text=True, timeout=300)
+from tests.inputs import python
 
 
 def test_both_platforms_have_the_same_kernels():
@@ -68,6 +60,14 @@ def test_every_instruction_set_gives_the_same_bits():
             features = jax.numpy.asarray(rng.normal(size=(12, 12, 87)), dtype)
             pooled, pull = jax.vjp(lambda x, rois: jo.roi_align(x, rois, 3), features, boxes)
             results += [pooled, *pull(pooled)]
+        for dtype in ("complex64", "complex128"):
+            with jax.enable_x64(True):
+                x, y = rng.normal(size=(2, 40, 100)).view(complex).astype(dtype)
+                for op in (jo.multiply, jo.divide):
+                    z, pull = jax.vjp(op, x, y[0])
+                    results += [z, *pull(z)]
+                for target in ("float8_e4m3fn", "bfloat16", "int8"):
+                    results += [jo.cast(x.real, target, rounding="stochastic", key=jax.random.key(0))]
         print(hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in results)).hexdigest())
     """
     (digest,) = {python(["-c", code], JAX_OPS_MAX_CPU_ISA=isa).stdout for isa in ("baseline", "avx2", "avx512")}

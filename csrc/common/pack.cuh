@@ -1,0 +1,35 @@
+// Vector loads and stores.
+#pragma once
+
+#include "csrc/common/numeric.h"
+
+namespace jo {
+
+// `kWidth` neighbouring values that move in one access of up to 16 bytes.
+template <typename T, int kWidth = 16 / sizeof(T)>
+struct alignas(sizeof(T) * kWidth) Pack {
+  using Access = std::conditional_t<sizeof(T) * kWidth == 16, uint4,
+                                    std::conditional_t<sizeof(T) * kWidth == 8, uint2, Bits<sizeof(T) * kWidth>>>;
+
+  T values[kWidth];
+
+  JO_HOST_DEVICE static bool IsAligned(const void* address) {
+    return reinterpret_cast<uintptr_t>(address) % sizeof(Pack) == 0;
+  }
+
+  __device__ static Pack Load(const void* from) { return BitCast<Pack>(__ldg(static_cast<const Access*>(from))); }
+
+  // Marked as streaming, so that results do not push inputs out of the cache.
+  __device__ void Store(void* to) const { __stcs(static_cast<Access*>(to), BitCast<Access>(*this)); }
+
+  __device__ Wide<T> operator[](int i) const {
+    if constexpr (std::is_same_v<T, BFloat16> && kWidth > 1) {  // one instruction a value, not two
+      const uint32_t pair = BitCast<Pack<uint32_t, kWidth / 2>>(*this).values[i / 2];
+      return BitCast<float>(i % 2 ? pair & 0xffff0000u : pair << 16);
+    } else {
+      return Widen(values[i]);
+    }
+  }
+};
+
+}  // namespace jo

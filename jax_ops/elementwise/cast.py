@@ -1,0 +1,221 @@
+"""Conversion between dtypes, with a choice of rounding."""
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_ops.core import library
+from jax_ops.core.checks import Checks
+from jax_ops.core.primitive import Op
+from jax_ops.core.sharding import Shard
+from jax_ops.elementwise.promotion import promotes_on_read
+from jax_ops.elementwise.summing import computed_in
+from jax_ops.strided.layout import Layout
+from jax_ops.strided.primitives import gather, loop_attributes, scatter
+from jax_ops.strided.view import View, flatten, heads_of, operand, readable
+
+_check = Checks("cast")
+_ROUNDINGS = ("nearest_even", "toward_zero", "stochastic")  # in the order of the kernel's Rounding
+
+
+def cast(
+    x: ArrayLike | View,
+    dtype: DTypeLike,
+    *,
+    rounding: str | None = None,
+    saturate: bool = False,
+    key: Array | None = None,
+) -> Array:
+    """Converts to another dtype, rounding once.
+
+    A float becomes an integer by clamping, with NaN as 0. A complex number becomes a real one by dropping its imaginary
+    part. Anything but zero becomes `True`. The gradient is the cast back, and 0 where saturation clamped.
+
+    Args:
+        x: An array or a `View`: bool, any integer of 8 to 64 bits, float8_e4m3fn, float8_e5m2, float16, bfloat16,
+            float32, float64, complex64 or complex128.
+        dtype: Any of the same.
+        rounding: `"nearest_even"`, `"toward_zero"` or `"stochastic"`. `None` is `astype`'s rule: nearest-even to a
+            float, toward zero to an integer. Stochastic rounding picks one of the two neighbours so that the expected
+            value is `x`. Each draw depends only on the key and the element's position in the result.
+        saturate: Clamps to the target's finite range, in place of overflowing or wrapping. NaN stays NaN in a float.
+        key: For stochastic rounding, a typed or raw JAX key. An array of keys gives one to each item along the leading
+            axes of `x`, as `vmap` would.
+
+    Examples:
+        >>> jo.cast(jnp.array([1.3, 500.0]), jnp.float8_e4m3fn, saturate=True)
+        Array([1.25, 448], dtype=float8_e4m3fn)
+        >>> rounded = jo.cast(jnp.full(10_000, 0.25), jnp.int8, rounding="stochastic", key=jax.random.key(0))
+        >>> round(float(rounded.mean()), 2)
+        0.25
+    """
+    target = _target(dtype)
+    if rounding is None:
+        rounding = "nearest_even" if jnp.issubdtype(target, jnp.inexact) else "toward_zero"
+    _check.choice("rounding", rounding, _ROUNDINGS)
+    if (key is None) == (rounding == "stochastic"):
+        expected = "be given for stochastic rounding, and only then"
+        _check.fail(ValueError, "key", expected, f"{'no' if key is None else 'a'} key with rounding={rounding!r}")
+    keys = None if key is None else _check.operand("key", key)
+    run = partial(_cast, dtype=target, rounding=rounding, saturate=_check.flag("saturate", saturate))
+    x = _check.array("x", x) if isinstance(x, list | tuple) else x
+    if _would_narrow(x):
+        with jax.enable_x64(True):
+            return run(operand(_check, "x", x), keys)  # type: ignore[no-any-return]
+    return run(operand(_check, "x", x), keys)  # type: ignore[no-any-return]
+
+
+def _target(dtype: Any) -> np.dtype[Any]:
+    try:
+        asked = np.dtype(dtype if dtype is not None else "none")
+    except (TypeError, ValueError):
+        _check.fail(TypeError, "dtype", "be a dtype", repr(dtype))
+    library.check_dtype("cast", "dtype", asked)
+    kept: np.dtype[Any] = jax.dtypes.canonicalize_dtype(asked)
+    if kept != asked and not any(dtype is kind for kind in (int, float, complex)):
+        warnings.warn(f"cast: {asked} needs jax_enable_x64, so the result is {kept}.", stacklevel=3)
+    return kept
+
+
+def _would_narrow(x: Any) -> bool:
+    """Whether this is 64-bit data on the host, which JAX would round or wrap on the way in."""
+    if isinstance(x, np.ndarray | np.generic):
+        return x.dtype.kind in "iufc" and jax.dtypes.canonicalize_dtype(x.dtype) != x.dtype
+    return type(x) in (int, float, complex) and not jax.config.jax_enable_x64  # type: ignore[attr-defined]
+
+
+@dataclass(frozen=True)
+class _Draws:
+    """What is static about stochastic rounding."""
+
+    layout: Layout  # of the keys
+    key_length: int
+    item_rank: int  # how many of the last axes positions are counted over; `vmap` adds axes before them
+
+
+@partial(jax.jit, static_argnames=("dtype", "rounding", "saturate"))
+def _cast(x: Array | View, key: Array | None, *, dtype: np.dtype[Any], rounding: str, saturate: bool) -> Array:
+    source = readable("cast", x)
+    library.check_dtype("cast", "x", source.dtype)
+    if key is None:
+        shape, (base,), (layout,) = flatten(_check, source)
+        return convert(base, layout, dtype, rounding, saturate).reshape(shape)
+
+    words = _key_words(key, source.shape)
+    item_rank = source.ndim - (words.ndim - 1)
+    keys = heads_of(words.reshape(*words.shape[:-1], *[1] * item_rank, words.shape[-1]))
+    shape, (base, flat_keys), (layout, key_layout) = flatten(_check, source, keys)
+    draws = _Draws(key_layout, words.shape[-1], item_rank)
+    (result,) = _cast_op(base, flat_keys, layout=layout, dtype=dtype, rounding=rounding, saturate=saturate, draws=draws)
+    return result.reshape(shape)
+
+
+def _key_words(key: Array, shape: tuple[int, ...]) -> Array:
+    words = jax.random.key_data(key) if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else key
+    if words.dtype != np.uint32 or words.shape[-1:] not in ((1,), (2,), (4,)):
+        _check.fail(TypeError, "key", "be a JAX key", f"{key.dtype}{list(key.shape)}", "Make one with jax.random.key.")
+    if words.shape[:-1] != shape[: words.ndim - 1]:
+        _check.fail(ValueError, "key", f"be one key, or match leading axes of x {shape}", words.shape[:-1])
+    return words
+
+
+def convert(
+    x: Array, layout: Layout, dtype: np.dtype[Any], rounding: str = "nearest_even", saturate: bool = False
+) -> Array:
+    """A cast with no random bits, from and to `[..., n]`."""
+    if x.dtype == dtype and not saturate:
+        return gather(x, layout).astype(dtype)
+    return _cast_op(x, None, layout=layout, dtype=dtype, rounding=rounding, saturate=saturate, draws=None)[0]
+
+
+def _lower(
+    call: Callable[..., Sequence[Array]],
+    x: Array,
+    key: Array | None,
+    *,
+    shard: Shard,
+    layout: Layout,
+    dtype: np.dtype[Any],
+    rounding: str,
+    saturate: bool,
+    draws: _Draws | None,
+) -> Sequence[Array]:
+    call = partial(call, rounding=_ROUNDINGS.index(rounding), saturate=saturate)
+    if key is None or draws is None:
+        return call(x, **loop_attributes(x=layout))
+    batch = jnp.broadcast_shapes(x.shape[:-1], key.shape[:-1])
+    return call(
+        x,
+        key,
+        _origin(shard, (*batch, *layout.shape), draws.item_rank).reshape(*[1] * len(batch), 2)
+        if any(shard.mesh_axes)
+        else None,
+        **loop_attributes(x=layout, key=draws.layout),
+        key_length=draws.key_length,
+        item_rank=draws.item_rank,
+        shards=np.array(shard.counts(), np.int64),
+    )
+
+
+def _origin(shard: Shard, shape: tuple[int, ...], item_rank: int) -> Array:
+    """The position of this shard's first element, as two words. It is looked up, since x64 may be off."""
+    counts = shard.counts()
+    whole = [size * math.prod(counts[axis : axis + 1]) for axis, size in enumerate(shape)]
+    strides = [0] * (len(shape) - item_rank) + list(Layout.dense(whole[len(shape) - item_rank :]).strides)
+    steps = [size * stride for size, stride in zip(shape, strides, strict=True)][: len(counts)]
+    origins = np.array(list(np.ndindex(*counts)), np.int64) @ np.array(steps, np.int64)
+    words = np.stack([origins % 2**32, origins >> 32], axis=1).astype(np.uint32)
+    return jnp.asarray(words)[shard.number()]
+
+
+def _jvp(
+    operands: Sequence[Any], tangents: Sequence[Any], *, layout: Layout, dtype: np.dtype[Any], saturate: bool, **_: Any
+) -> list[Array | None]:
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        return [None]
+    (x, key), tangent = operands, tangents[0]
+    tangent = _unless_clamped(tangent, x, dtype) if saturate else tangent
+    # The keys stay for their batch axes: where they span more than `x`, its gradient is summed after the cast back.
+    return [*_cast_op(tangent, key, layout=layout, dtype=dtype, rounding="nearest_even", saturate=False, draws=None)]
+
+
+def _unless_clamped(tangent: Array, x: Array, dtype: np.dtype[Any]) -> Array:
+    if jnp.iscomplexobj(x):
+        return jax.lax.complex(
+            _unless_clamped(tangent.real, x.real, dtype), _unless_clamped(tangent.imag, x.imag, dtype)
+        )
+    wide = computed_in(x.dtype)
+    limit = min(float(jnp.finfo(dtype).max), float(jnp.finfo(wide).max))
+    return jnp.where(jnp.abs(x.astype(wide)) > limit, 0, tangent)
+
+
+def _transpose(cotangents: Sequence[Array], operands: Sequence[Any], *, layout: Layout, **_: Any) -> list[Array]:
+    (cotangent,), source = cotangents, operands[0].core
+    if inverse := layout.inverse(source.shape[0]):
+        return [convert(cotangent, inverse, source.dtype)]
+    # Overlaps are summed before anything is rounded.
+    direct = promotes_on_read(cotangent.dtype, computed_in(source.dtype))
+    sums = scatter(
+        cotangent, layout, source if direct else ShapeDtypeStruct(source.shape, computed_in(cotangent.dtype))
+    )
+    return [convert(sums, Layout.dense(source.shape), source.dtype)]
+
+
+_cast_op = Op(
+    "cast",
+    core_ranks=(1, 1),
+    flat=True,
+    out_shapes=lambda x, key, layout, dtype, **_: [ShapeDtypeStruct((layout.size,), dtype)],
+    lower=_lower,
+    jvp=_jvp,
+    transpose=_transpose,
+)

@@ -1,0 +1,1 @@
+"""Strided layouts: views, their copies, and overlap-add."""

@@ -1,0 +1,283 @@
+"""Views: a base array and a static layout."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_ops.core import compat, library, options
+from jax_ops.core.checks import Checks
+from jax_ops.strided.layout import Layout
+from jax_ops.strided.primitives import gather
+
+MAX_ELEMENTS = 2**40  # kernels count tiles in 32 bits
+
+
+def view(x: "ArrayLike | View") -> "View":
+    """Wraps an array, without copying it, so that it can be sliced, transposed and windowed for free.
+
+    Examples:
+        >>> v = jo.view(jnp.arange(6).reshape(2, 3)).T[::-1]
+        >>> v.shape, v.strides
+        ((3, 2), (-1, 3))
+        >>> jo.multiply(v, 10)
+        Array([[20, 50],
+               [10, 40],
+               [ 0, 30]], dtype=int32)
+    """
+    return x if isinstance(x, View) else View(jnp.asarray(Checks("view").operand("x", x)))
+
+
+class _OutOfRange(IndexError, ValueError):
+    """An IndexError as in NumPy, and a ValueError as for any other layout that leaves its base."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class View:
+    """An array that is not stored: a static layout over `base`. Make one with `view`.
+
+    `cast`, `add`, `subtract`, `multiply` and `divide` read it in place, and `copy` makes an array of it. Methods follow
+    NumPy's. Gradients flow to the base.
+
+    It is a pytree whose one leaf is `base`. Leading axes that it takes over from the base unchanged are batch axes:
+    they stay sharded, and `vmap`, `scan` and `shard_map` may split a view along them.
+    """
+
+    base: Array
+    # The base's axes after the batch axes, and a layout over them.
+    _tail: tuple[int, ...] = field(default=(), metadata={"static": True})
+    _core: Layout = field(default=Layout(), metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._batch + self._core.shape
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """In elements of `base.ravel()`."""
+        return self._layout.strides
+
+    @property
+    def offset(self) -> int:
+        """The first element's index in `base.ravel()`."""
+        return self._core.offset
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.base.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def T(self) -> "View":
+        return self.transpose()
+
+    def transpose(self, *axes: int | Sequence[int] | None) -> "View":
+        """Permutes the axes, or with no argument reverses them."""
+        check = Checks("View.transpose")
+        if not axes or axes[0] is None:
+            return self._with(self._layout.transpose(reversed(range(self.ndim))))
+        given = check.integer_tuple("axes", axes[0] if len(axes) == 1 else axes)
+        order = [check.axis("each of axes", axis, self.ndim) for axis in given]
+        if sorted(order) != list(range(self.ndim)):
+            check.fail(ValueError, "axes", f"name each of {self.ndim} axes once", given)
+        return self._with(self._layout.transpose(order))
+
+    def broadcast_to(self, shape: int | Sequence[int]) -> "View":
+        check = Checks("View.broadcast_to")
+        target = check.integer_tuple("shape", shape, minimum=0)
+        pairs = zip(reversed(self.shape), reversed(target), strict=False)
+        if len(target) < self.ndim or any(size not in (1, wanted) for size, wanted in pairs):
+            check.fail(ValueError, "shape", f"be one that {self.shape} broadcasts to", target)
+        return self._with(self._layout.broadcast_to(target))
+
+    def diagonal(self, offset: int = 0, axis1: int = 0, axis2: int = 1) -> "View":
+        """Drops two axes and adds their diagonal as the last."""
+        check = Checks("View.diagonal")
+        first, second = check.axis("axis1", axis1, self.ndim), check.axis("axis2", axis2, self.ndim)
+        if first == second:
+            check.fail(ValueError, "axis2", "differ from axis1", f"{axis1} and {axis2}")
+        return self._with(self._layout.diagonal(check.integer("offset", offset, limit=math.inf), first, second))
+
+    def unfold(self, size: int, step: int = 1, *, axis: int = -1) -> "View":
+        """Sliding windows, as in the function `unfold`."""
+        return windows_of(Checks("View.unfold"), self, size, step, axis)
+
+    def as_strided(self, shape: int | Sequence[int], strides: int | Sequence[int], offset: int | None = None) -> "View":
+        """Another layout over the same base, in elements of `base.ravel()`. By default it starts where this does."""
+        return restrided(Checks("View.as_strided"), self, shape, strides, self.offset if offset is None else offset)
+
+    def copy(self) -> Array:
+        """The elements as a dense array."""
+        return _copy(self)  # type: ignore[no-any-return]
+
+    def __getitem__(self, key: Any) -> "View":
+        """Basic indexing, with static integers, slices of any step, `None` and `...`."""
+        return self._with(_index(self._layout, key if isinstance(key, tuple) else (key,)))
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("View: a view with no axes has no length.")
+        return self.shape[0]
+
+    def __jax_array__(self) -> Array:
+        return self.copy()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        return np.array(self.copy(), dtype, copy=copy)
+
+    def __repr__(self) -> str:
+        if not hasattr(self.base, "shape"):  # jax.tree.map may put anything there
+            return f"View({self.base!r})"
+        return f"View(shape={self.shape}, dtype={self.dtype}, strides={self.strides}, offset={self.offset})"
+
+    @property
+    def _batch(self) -> tuple[int, ...]:
+        rank = self.base.ndim - len(self._tail)
+        if rank < 0 or self.base.shape[rank:] != self._tail:
+            hint = "A view can be mapped or split only along leading axes that it takes over unchanged."
+            Checks("View").fail(ValueError, "base", f"have a shape that ends in {self._tail}", self.base.shape, hint)
+        return self.base.shape[:rank]
+
+    @property
+    def _layout(self) -> Layout:
+        return self._core.repeated(self._batch, math.prod(self._tail))
+
+    def _with(self, layout: Layout) -> "View":
+        """A layout over the whole base, with as many batch axes as it allows."""
+        shape, rank = self.base.shape, 0
+        for (size, stride), own in zip(layout.axes, Layout.dense(shape).axes, strict=False):
+            if size != own[0] or (size != 1 and stride != own[1]):
+                break
+            rank += 1
+        while rank and not Layout.of(layout.axes[rank:], layout.offset).fits(math.prod(shape[rank:])):
+            rank -= 1
+        return View(self.base, shape[rank:], Layout.of(layout.axes[rank:], layout.offset))
+
+
+def _index(layout: Layout, key: tuple[Any, ...]) -> Layout:
+    check = Checks("View")
+    taken = sum(entry is not None and entry is not Ellipsis for entry in key)
+    ellipses = [i for i, entry in enumerate(key) if entry is Ellipsis]
+    if taken > len(layout.shape) or len(ellipses) > 1:
+        raise _OutOfRange(f"View: an index must fit {len(layout.shape)} axes, with at most one `...`, got {key}.")
+    rest = ellipses[0] if ellipses else len(key)
+    entries = [*key[:rest], *[slice(None)] * (len(layout.shape) - taken), *key[rest + 1 :]]
+
+    axes, offset, remaining = [], layout.offset, iter(layout.axes)
+    for entry in entries:
+        size, stride = (1, 0) if entry is None else next(remaining)
+        if isinstance(entry, slice):
+            bounds = [
+                None if x is None else check.integer("a slice's bound", x, limit=math.inf)
+                for x in (entry.start, entry.stop, entry.step)
+            ]
+            if bounds[2] == 0:
+                check.fail(ValueError, "a slice's step", "not be 0", entry)
+            if bounds != [None] * 3:
+                picked = range(check.static(size))[slice(*bounds)]
+                offset += picked.start * stride if picked else 0
+                size, stride = len(picked), stride * picked.step
+        elif entry is not None:
+            if isinstance(entry, Sequence) or getattr(entry, "ndim", 0) > 0:
+                check.fail(
+                    TypeError,
+                    "an index",
+                    "be an integer, a slice, None or ...",
+                    type(entry).__name__,
+                    "Use .copy() first.",
+                )
+            place = check.integer("an index", entry, limit=math.inf)
+            if not -check.static(size) <= place < size:
+                raise _OutOfRange(f"View: an index must be within an axis of size {size}, got {place}.")
+            offset += place % size * stride
+            continue
+        axes.append((size, stride))
+    return Layout.of(axes, offset)
+
+
+def windows_of(check: Checks, x: View, size: Any, step: Any, axis: Any) -> View:
+    axis = check.axis("axis", axis, x.ndim)
+    size = check.integer("size", size, minimum=1, limit=MAX_ELEMENTS)
+    step = check.integer("step", step, minimum=1, limit=math.inf)
+    if 0 < check.static(x.shape[axis]) < size:
+        check.fail(ValueError, "size", f"be at most the length of axis {axis} of {x.shape}", size)
+    return x._with(x._layout.unfold(size, step, axis))
+
+
+def restrided(check: Checks, x: View, shape: Any, strides: Any, offset: Any) -> View:
+    shape, strides = check.integer_tuple("shape", shape, minimum=0), check.integer_tuple("strides", strides)
+    if len(strides) != len(shape):
+        check.fail(ValueError, "strides", f"have an entry for each axis of {shape}", strides)
+    layout = Layout(shape, strides, check.integer("offset", offset, limit=math.inf))
+    result = x._with(layout)
+    if not result._batch and not layout.fits(check.static(x.base.size)):
+        got = f"{shape} with strides {strides} and offset {layout.offset}, which spans {layout.span()}"
+        check.fail(
+            ValueError,
+            "the layout",
+            f"stay within the base's {x.base.size} elements",
+            got,
+            "Strides count elements, not bytes.",
+        )
+    return result
+
+
+def flatten(check: Checks, *views: View) -> tuple[tuple[int, ...], list[Array], tuple[Layout, ...]]:
+    """Views as kernels take them: the shape that they broadcast to, bases `[..., n]`, and layouts of one shape."""
+    shape = jnp.broadcast_shapes(*(x.shape for x in views))
+    check.count("the number of elements", *shape, limit=MAX_ELEMENTS)
+    rank = max(len(x._core.shape) for x in views)
+    core = [check.static(size) for size in shape[len(shape) - rank :]]
+    bases, layouts = [], []
+    for x in views:
+        kept = max(x.ndim - rank, 0)
+        bases.append(flat_from(check, x.base, kept))
+        layouts.append(x._core.repeated(x._batch[kept:], math.prod(x._tail)).broadcast_to(core).normalised())
+    return shape, bases, tuple(layouts)
+
+
+def flat_from(check: Checks, x: Array, axis: int) -> Array:
+    """Merges `axis` and those after it. The ones before are batch axes."""
+    if any(tuple(jax.typeof(x).sharding.spec)[axis:]):
+        hint = "Gather the others with jax.sharding.reshard."
+        check.fail(ValueError, "an operand", f"be sharded only on its {axis} batch axes", jax.typeof(x), hint)
+    return x.reshape(*x.shape[:axis], check.static(math.prod(x.shape[axis:])))
+
+
+def operand(check: Checks, name: str, x: Any) -> Any:
+    """An argument of an op that reads views, as `jax.jit` takes it."""
+    return x if isinstance(x, View) else check.operand(name, x)
+
+
+def readable(op: str, x: Array | View) -> View:
+    """The same inside `jax.jit`, copied if the options say so."""
+    if not isinstance(x, View):
+        return View(x)
+    return x if options.reads_views_in_place(op) else View(x.copy())
+
+
+def heads_of(x: Array) -> View:
+    """The first element along the last axis, for a kernel that reads on from there."""
+    return View(x, x.shape[-1:])
+
+
+@jax.jit
+def _copy(x: View) -> Array:
+    library.check_dtype("as_strided", "x", x.dtype)
+    shape, (base,), (layout,) = flatten(Checks("as_strided"), x)
+    result = gather(base, layout).reshape(shape)
+    return compat.as_weak(result) if jax.typeof(base).weak_type else result
