@@ -1,4 +1,4 @@
-"""Each op set against its peers. The arguments vary the work; `rows.py` names the variations."""
+"""Each detection op set against its peers. The arguments vary the work; `rows.py` names the variations."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,19 +10,7 @@ import numpy as np
 
 import jax_ops as jo
 from benchmarks import peers_jax, workloads
-from benchmarks.harness import Call, Contest, has_torch, jax_call, on_gpu, tensor, torch, torch_call, torchvision
-
-
-def _batch(size: int) -> int:
-    return size if on_gpu() else 1
-
-
-def _ours(function: Callable[..., Any], *args: Any, unaligned: bool = False) -> Call:
-    """With `unaligned`, the first operand is a slice that starts one element into its buffer."""
-    if not unaligned:
-        return jax_call(function, *args)
-    shape = args[0].shape
-    return jax_call(lambda x, *rest: function(x[1:].reshape(shape), *rest), jnp.pad(args[0].ravel(), (1, 0)), *args[1:])
+from benchmarks.harness import Call, Contest, batch_of, has_torch, jax_call, tensor, torch, torch_call, torchvision
 
 
 def _relative_error(got: np.ndarray, expected: np.ndarray) -> float:
@@ -52,7 +40,7 @@ def nms(
     eta: float = 1.0,
 ) -> Contest:
     """Each of the `batch` images has `lists` independent lists of `n` boxes."""
-    boxes, scores, labels = workloads.detections(_batch(batch) * lists, n)
+    boxes, scores, labels = workloads.detections(batch_of(batch) * lists, n)
     if equal_scores:
         scores = np.ones_like(scores)
     if pitch is not None:
@@ -80,7 +68,7 @@ def nms(
         calls["torch"] = [
             torch_call(run, lambda kept: [k.cpu().numpy() for k in kept], 0.02 * labelled + 0.002) for run in runs
         ]
-    return Contest(_ours(ours, *arrays, unaligned=unaligned), calls, _share_of_other_boxes)
+    return Contest(jax_call(ours, *arrays, unaligned=unaligned), calls, _share_of_other_boxes)
 
 
 def roi_align(
@@ -100,7 +88,7 @@ def roi_align(
     one_spot: tuple[float, ...] | None = None,
 ) -> Contest:
     """`gradient` is None, "features" or "rois"."""
-    batch, scale = _batch(batch), 1 / stride
+    batch, scale = batch_of(batch), 1 / stride
     rois = workloads.detections(batch, count, per_object=8)[0]
     if one_spot:
         rois[:] = one_spot
@@ -135,7 +123,7 @@ def roi_align(
         calls["jax"] = [jax_call(*work(plain), tolerance=0.15 if narrow else 0.02 if gradient == "rois" else 1e-3)]
     if peers and has_torch() and gradient != "rois":
         calls["torch"] = [_torch_roi_align(features, rois, cotangent, bins, scale, ratio)]
-    return Contest(_ours(*work(ours), unaligned=unaligned), calls, _relative_error)
+    return Contest(jax_call(*work(ours), unaligned=unaligned), calls, _relative_error)
 
 
 def _torch_roi_align(features: Any, rois: np.ndarray, cotangent: Any, bins: int, scale: float, ratio: int) -> Call:

@@ -73,15 +73,24 @@ def has_torch() -> bool:
     return torch is not None and (torch.cuda.is_available() or not on_gpu())
 
 
-def jax_call(function: Callable[..., Any], *args: Any, tolerance: float = 0.0) -> Call:
-    args = jax.tree.map(jnp.asarray, args)
-    jitted = jax.jit(function)
+def batch_of(size: int) -> int:
+    return size if on_gpu() else 1
+
+
+def jax_call(
+    function: Callable[..., Any],
+    *args: Any,
+    tolerance: float = 0.0,
+    unaligned: bool = False,
+    answer: Callable[[Any], np.ndarray] = lambda result: np.asarray(jax.tree.leaves(result)[0]),
+) -> Call:
+    """With `unaligned`, the first operand is a slice that starts one element into its buffer."""
+    args, jitted = jax.tree.map(jnp.asarray, args), jax.jit(function)
+    if unaligned:
+        shape, args = args[0].shape, (jnp.pad(args[0].ravel(), (1, 0)), *args[1:])
+        jitted = jax.jit(lambda x, *rest: function(x[1:].reshape(shape), *rest))
     memory = jitted.lower(*args).compile().memory_analysis()
     moved = memory.argument_size_in_bytes + memory.output_size_in_bytes
-
-    def answer(result: Any) -> np.ndarray:
-        return np.asarray(jax.tree.leaves(result)[0])
-
     return Call(lambda: jitted(*args), jax.block_until_ready, answer, tolerance, moved, memory.temp_size_in_bytes)
 
 

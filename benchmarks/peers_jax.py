@@ -64,3 +64,14 @@ def roi_align(features: Array, rois: Array, bins: int, scale: float, ratio: int)
         return taps.reshape(bins, 2 * ratio, bins, 2 * ratio, channels).sum((1, 3)).astype(features.dtype)
 
     return jax.vmap(pool)(rois * scale)
+
+
+def stochastic_bfloat16(x: Array, key: Array) -> Array:
+    """Adds noise below the bits that are kept, then cuts."""
+    noisy = x.view(jnp.uint32) + jax.random.bits(key, x.shape, jnp.uint16)
+    return (noisy >> 16).astype(jnp.uint16).view(jnp.bfloat16)
+
+
+def unfold(x: Array, size: int, step: int) -> Array:
+    starts = jnp.arange(0, x.shape[1] - size + 1, step)
+    return x[:, starts[:, None] + jnp.arange(size)]

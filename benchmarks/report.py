@@ -23,7 +23,7 @@ def setting() -> str:
         info = Path("/proc/cpuinfo")
         names = [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
         name = names[0].partition(":")[2].strip() if names else platform.machine()
-        hardware = f"{name}, {os.cpu_count()} threads, every row at batch 1"
+        hardware = f"{name}, {os.cpu_count()} threads, with batches of 1 and matrices of a quarter the side"
     peers = f"torch {torch.__version__}, torchvision {torchvision.__version__}" if has_torch() else "no torch"
     return f"{hardware}; jax_ops {jo.__version__}, JAX {jax.__version__}, {peers}"
 
@@ -38,7 +38,7 @@ def line(measured: Measurement, earlier: dict[str, Measurement]) -> str:
         target = f"2x `{row.like}`" + ("" if at_floor or cost <= 2 else " **missed**")
     elif measured.peers:
         speedup = min(measured.peers.values()) / measured.ours
-        result = f"{speedup:.1f}x faster"
+        result = f"{speedup:.{1 if speedup >= 3 else 2}f}x the speed"
         if wanted := (row.speedup if on_gpu() else row.cpu_speedup):
             target = f"{wanted:g}x" + ("" if speedup >= wanted else " **missed**")
     times = [measured.ours, measured.peers.get("torch"), measured.peers.get("jax")]
@@ -59,17 +59,17 @@ def write(folder: Path, measurements: dict[str, Measurement]) -> list[Path]:
     ]
     contested = [m for m in measurements.values() if m.peers]
     if contested:
-        _chart([m for m in contested if (m.row.speedup or 0) > 1] or contested).savefig(picture, dpi=110)
-        parts.append(f"![Microseconds a call for jax_ops, torchvision and plain JAX]({picture.name})")
+        _chart([m for m in contested if m.row.speedup not in (None, 1)] or contested).savefig(picture, dpi=110)
+        parts.append(f"![Microseconds a call for jax_ops, torch and plain JAX]({picture.name})")
     parts.append("\n".join([HEADER, *(line(m, measurements) for m in measurements.values())]))
     table.write_text("\n\n".join(parts) + "\n")
     return [table, picture] if contested else [table]
 
 
 def _chart(measurements: Sequence[Measurement]) -> Figure:
-    figure = Figure(figsize=(9, 1.5 + 0.55 * len(measurements)), layout="constrained")
+    figure = Figure(figsize=(9, 1.5 + 0.45 * len(measurements)), layout="constrained")
     axes = figure.subplots()
-    series = {"ours": ("jax_ops", "#0072b2"), "torch": ("torchvision", "#e69f00"), "jax": ("plain JAX", "#999999")}
+    series = {"ours": ("jax_ops", "#0072b2"), "torch": ("torch", "#e69f00"), "jax": ("plain JAX", "#999999")}
     for place, (key, (label, colour)) in enumerate(series.items()):
         times = {i: t for i, m in enumerate(measurements) if (t := ({"ours": m.ours} | m.peers).get(key))}
         if times:

@@ -5,10 +5,11 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from benchmarks.contests import box_iou, nms, roi_align
+from benchmarks.detection import box_iou, nms, roi_align
 from benchmarks.harness import Contest, Row
+from benchmarks.streaming import arithmetic, cast, chain, patches, windows
 
-CPU_SPEEDUP = 3  # for every detection row
+CPU_SPEEDUP, CPU_STREAMING_SPEEDUP = 3, 0.9  # for every detection row, and for every other
 
 
 def _with(contest: Callable[..., Contest], *args: Any, **options: Any) -> Callable[[bool], Contest]:
@@ -17,6 +18,35 @@ def _with(contest: Callable[..., Contest], *args: Any, **options: Any) -> Callab
 
 def _target(name: str, work: str, speedup: float, build: Callable[[bool], Contest]) -> Row:
     return Row(name, work, build, speedup, CPU_SPEEDUP)
+
+
+def _streaming(name: str, work: str, speedup: float, build: Callable[[bool], Contest]) -> Row:
+    return Row(name, work, build, speedup, CPU_STREAMING_SPEEDUP)
+
+
+def _like(like: str, name: str, work: str, contest: Callable[..., Contest], *args: Any, **options: Any) -> Row:
+    x64 = any(arg in ("int64", "float64", "complex128") for arg in (*args, options.get("dtype")))
+    return Row(name, work, _with(contest, *args, **options), like=like, x64=x64)
+
+
+def _cast_variant(name: str, source: str, target: str, like: str = "cast", **options: Any) -> Row:
+    work = ", ".join([f"{source} to {target}", *(f"`{key}={value!r}`" for key, value in options.items())])
+    return _like(like, f"cast-{name}", work, cast, source, target, **options)
+
+
+def _window_variant(name: str, work: str, **options: Any) -> list[Row]:
+    return [
+        _like("unfold", f"unfold-{name}", work, windows, **options),
+        _like("fold", f"fold-{name}", "its transpose", windows, True, **options),
+    ]
+
+
+def _product(name: str, work: str, dtype: str = "complex64", **options: Any) -> Row:
+    return _like("complex-multiply", f"multiply-{name}", work, arithmetic, "multiply", dtype, **options)
+
+
+def _gradient(name: str, work: str, dtype: str = "complex64", op: str = "multiply", **options: Any) -> Row:
+    return _like("complex-grad", f"grad-{name}", work, arithmetic, op, dtype, **_ROW_GRADIENT | options)
 
 
 def _hostile(name: str, work: str, build: Callable[[bool], Contest]) -> Row:
@@ -33,6 +63,7 @@ def _roi_variant(name: str, work: str, like: str = "roi", **options: Any) -> lis
 
 _BF16 = {"dtype": jnp.bfloat16}
 _SMALL_SPOT, _LARGE_SPOT = {"one_spot": (600, 400, 624, 424)}, {"one_spot": (400, 200, 912, 712)}
+_STOCHASTIC, _ROW_GRADIENT = {"rounding": "stochastic"}, {"other": "row", "gradient": True}
 _CROPS = {"batch": 2, "count": 32, "stride": 1, "channels": 3, "bins": 224}
 
 GROUPS = {
@@ -48,6 +79,19 @@ GROUPS = {
         _target("roi-16", "`roi` in bfloat16 (torch: float16)", 2.2, _with(roi_align, **_BF16)),
         _target("roi-16-grad", "its gradient", 25, _with(roi_align, "features", **_BF16)),
         _target("roi-adaptive", "`roi` with `sampling_ratio=0`", 6, _with(roi_align, ratio=0)),
+        _streaming("cast", "2^28 float32 to bfloat16", 0.97, _with(cast)),
+        _streaming(
+            "cast-fp8", "the same to e4m3, saturating", 0.97, _with(cast, target=jnp.float8_e4m3fn, saturate=True)
+        ),
+        _streaming("cast-stochastic", "the same to bfloat16, stochastic", 1.35, _with(cast, **_STOCHASTIC)),
+        _streaming("cast-transposed", "a 16,384 x 16,384 View's `T`, to bfloat16", 0.95, _with(cast, transposed=True)),
+        _streaming("complex-multiply", "8,192 x 8,192 complex64", 0.97, _with(arithmetic, "multiply")),
+        _streaming("complex-divide", "the same", 0.97, _with(arithmetic, "divide")),
+        _streaming(
+            "complex-grad", "both gradients of matrix times row", 0.95, _with(arithmetic, "multiply", **_ROW_GRADIENT)
+        ),
+        _streaming("unfold", "128 x 480,000 float32, size 400, step 160", 0.97, _with(windows)),
+        _streaming("fold", "its transpose", 2.2, _with(windows, True)),
     ],
     "hostile": [
         _hostile("nms-tied", "`nms-12k`, every score equal", _with(nms, 12_000, 0.7, 2000, equal_scores=True)),
@@ -60,7 +104,7 @@ GROUPS = {
         _hostile("roi-large", "every roi on one 512-pixel spot", _with(roi_align, **_LARGE_SPOT)),
         _hostile("roi-large-grad", "its gradient", _with(roi_align, "features", **_LARGE_SPOT)),
     ],
-    "variants": [
+    "detection-variants": [
         Row("nms-odd", "12,347 boxes, unaligned", _with(nms, 12_347, 0.7, 2000, unaligned=True), like="nms-12k"),
         Row("nms-16", "`nms-12k` in float16", _with(nms, 12_000, 0.7, 2000, dtype=jnp.float16), like="nms-12k"),
         Row(
@@ -78,6 +122,56 @@ GROUPS = {
         *_roi_variant("16-odd", "bfloat16, 255 channels", "roi-16", channels=255, **_BF16),
         *_roi_variant("16-nchw", 'bfloat16, `layout="NCHW"`', "roi-16", layout="NCHW", **_BF16),
     ],
+    "streaming-variants": [
+        _cast_variant("odd", "float32", "bfloat16", side=16_383),
+        _cast_variant("unaligned", "float32", "bfloat16", unaligned=True),
+        _cast_variant("widen", "bfloat16", "float32"),
+        _cast_variant("8", "int8", "uint8", saturate=True),
+        _cast_variant("8-float", "float8_e4m3fn", "float8_e5m2"),
+        _cast_variant("16", "bfloat16", "float8_e4m3fn", rounding="toward_zero"),
+        _cast_variant("quantise", "float16", "int8", rounding="nearest_even"),
+        _cast_variant("int32", "int32", "float16"),
+        _cast_variant("int64", "int64", "bfloat16"),
+        _cast_variant("64", "float64", "float16"),
+        _cast_variant("complex", "complex128", "complex64", side=8192),
+        _cast_variant("stochastic-8", "bfloat16", "float8_e4m3fn", "cast-stochastic", **_STOCHASTIC),
+        _cast_variant(
+            "stochastic-keys", "float32", "bfloat16", "cast-stochastic", side=16_383, keys=True, **_STOCHASTIC
+        ),
+        _cast_variant("transposed-odd", "float32", "bfloat16", "cast-transposed", side=16_383, transposed=True),
+        _cast_variant("transposed-8", "int8", "uint8", "cast-transposed", transposed=True),
+        _cast_variant("transposed-16", "float16", "bfloat16", "cast-transposed", transposed=True),
+        _cast_variant("transposed-64", "float64", "float32", "cast-transposed", transposed=True),
+        _product("odd", "8,191 x 8,191", side=8191),
+        _product("unaligned", "a slice at an odd address", unaligned=True),
+        _product("32", "float32", "float32"),
+        _product("real", "complex64 times float32", other_dtype="float32"),
+        _product("transposed", "a View's `T` times a matrix", transposed=True),
+        _product("8", "int8", "int8", side=16_384),
+        _product("16-row", "bfloat16 times a row, 16,383 wide", "bfloat16", side=16_383, other="row"),
+        _product("16-scalar", "bfloat16 times a scalar", "bfloat16", side=16_384, other="scalar"),
+        _product("rgb", "float32 pixels times 3 gains", "float32", columns=3, other="row"),
+        _like("complex-divide", "divide-16", "float16", arithmetic, "divide", "float16", side=16_384),
+        _like("complex-divide", "divide-128", "complex128", arithmetic, "divide", "complex128"),
+        _gradient("odd", "8,191 x 8,191", side=8191),
+        _gradient("unaligned", "a slice at an odd address", unaligned=True),
+        _gradient("divide", "matrix over row", op="divide"),
+        _gradient("same", "matrix times matrix", other="same"),
+        _gradient("column", "matrix times column", other="column"),
+        _gradient("scalar", "matrix times scalar", other="scalar"),
+        _gradient("16", "bfloat16", "bfloat16", side=16_384),
+        _gradient("32-odd", "float32, 8,191 x 8,191", "float32", side=8191),
+        _gradient("rgb", "float32 pixels times 3 gains", "float32", columns=3),
+        _gradient("128", "complex128", "complex128"),
+        *_window_variant("odd", "size 401, step 161, unaligned", length=480_001, size=401, step=161, unaligned=True),
+        *_window_variant("one", "batch 1", batch=1),
+        *_window_variant("16", "bfloat16", dtype="bfloat16"),
+        *_window_variant("complex", "complex64", dtype="complex64"),
+        *_window_variant("short", "size 3, step 1", size=3, step=1),
+        *_window_variant(
+            "channels", "a middle axis of 7,500 x 64, size 40, step 16", length=7500, channels=(64,), size=40, step=16
+        ),
+    ],
     "others": [
         Row("nms-eta", "`nms-12k` with `eta=0.999`", _with(nms, 12_000, 0.7, 2000, eta=0.999)),
         Row("roi-grad-rois", "the gradient of `roi` for the rois", _with(roi_align, "rois")),
@@ -85,5 +179,7 @@ GROUPS = {
         Row("crop-grad", "its gradient for the images", _with(roi_align, "features", **_CROPS)),
         Row("iou", "`box_iou` of 8,000 x 8,000 boxes", _with(box_iou, 8000, 8000)),
         Row("iou-narrow", "`box_iou` of 200,000 x 50 boxes", _with(box_iou, 200_000, 50)),
+        Row("patches-grad", "the gradient of 3 x 3 patches of 32 x 112 x 112 x 64 float32", patches),
+        Row("chain", "`x * y + x` to bfloat16 as three calls, 8,192 x 8,192 float32", chain),
     ],
 }
