@@ -60,6 +60,15 @@ def _values(operands: Sequence[Array | None], layouts: _Layouts, dtype: np.dtype
     ]
 
 
+def _frame(dtype: np.dtype[Any], *arrays: Array) -> Array:
+    """An empty array with the batch axes, and their sharding, that these broadcast to.
+
+    Only the sum's type is used: XLA would spend a step on each batch item to compile it.
+    """
+    empty = [x[..., :0].astype(dtype) for x in arrays]
+    return jnp.zeros_like(sum(empty[1:], empty[0]))
+
+
 def _jvp(
     operands: Sequence[Array],
     tangents: Sequence[Any],
@@ -71,7 +80,7 @@ def _jvp(
 ) -> list[Array]:
     x, y = operands
     moved = {side: gather(t, layouts[side].unbroadcast()) for side, t in enumerate(tangents) if t is not None}
-    frame = x[..., :0].astype(dtype) + y[..., :0].astype(dtype)
+    frame = _frame(dtype, x, y)
     return _push_op(
         frame, moved.get(_X), moved.get(_Y), *_needed(operation, moved, operands), operation=operation, layouts=layouts
     )
@@ -197,7 +206,7 @@ def _pull_transpose(
     cotangents: Sequence[Array], operands: Sequence[Any], *, sides: tuple[int, ...], dtypes: Any, **params: Any
 ) -> list[Array]:
     tangents = dict(zip(sides, cotangents, strict=True))
-    frame = cotangents[0][..., :0].astype(operands[0].core.dtype)
+    frame = _frame(operands[0].core.dtype, *cotangents)
     return _push_op(frame, tangents.get(_X), tangents.get(_Y), *operands[1:], **params)
 
 

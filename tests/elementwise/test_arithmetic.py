@@ -1,5 +1,6 @@
 import itertools
 import operator
+import re
 from fractions import Fraction
 
 import jax
@@ -145,6 +146,14 @@ def test_both_gradients_of_a_broadcast_take_one_kernel_and_no_large_temporary(de
     compiled = jax.jit(lambda g, x, y: jax.vjp(getattr(jo, name), x, y)[1](g)).lower(x, x, y).compile()
     assert compiled.as_text().count('custom_call_target="jax_ops_') == 1
     assert compiled.memory_analysis().temp_size_in_bytes < x.nbytes / 10
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_a_forward_pass_computes_nothing_for_its_residuals(name):
+    """Not even on empty arrays, which take XLA minutes to compile when their other axes are long."""
+    x = jax.ShapeDtypeStruct((50_000, 50_000), np.float32)
+    text = jax.jit(lambda x, y: jax.vjp(getattr(jo, name), x, y)).lower(x, x).as_text()
+    assert set(re.findall(r"stablehlo\.(\w+)", text)) <= {"custom_call", "reshape", "constant", "broadcast_in_dim"}
 
 
 def test_linear_uses_can_be_transposed_twice(device, rng):

@@ -87,7 +87,7 @@ def test_past_2_to_the_31_elements(device):
     assert_same(jo.view(rounded)[-64:].copy(), (draws(KEY, np.arange(n * n - 64, n * n)) < 2**31).astype(np.uint8))
     del rounded
     wide = jo.cast(table, jnp.bfloat16)
-    total = jax.jit(lambda x, y: jax.vjp(lambda y: jo.multiply(x, y), y)[1](x)[0])(wide, jnp.ones((), jnp.bfloat16))
+    total = jax.vjp(lambda y: jo.multiply(wide, y), jnp.ones((), jnp.bfloat16))[1](wide)[0]
     assert float(total) == pytest.approx(n * n * np.mean(np.arange(256.0) ** 2), rel=0.01)
 
 
