@@ -42,9 +42,13 @@ class Checks:
             return jnp.asarray(value)
         except (TypeError, ValueError, RuntimeError) as error:
             self.fail(TypeError, name, "be an array", f"a {type(value).__name__} that is not one ({error})")
+        if isinstance(value, int) and array.dtype == object:
+            self.fail(ValueError, name, "fit in 64 bits", value)
+        if array.dtype.type in (np.longdouble, np.clongdouble):
+            self.fail(TypeError, name, "have a dtype that JAX has", array.dtype, "Convert it to 64 bits first.")
         if not jnp.issubdtype(array.dtype, jnp.number) and array.dtype != bool:
             self.fail(TypeError, name, "be an array of numbers", type(value).__name__)
-        return array
+        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
 
     def integers(self, name: str, value: Any) -> Any:
         """As `array`, for integers that must keep their value."""

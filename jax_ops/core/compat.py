@@ -39,9 +39,9 @@ def result_aval(operands: Sequence[ShapedArray], shape: Sequence[int], dtype: An
     return ShapedArray(tuple(shape), dtype, sharding=sharding, manual_axis_type=like.manual_axis_type)
 
 
-def as_weak(x: jax.Array) -> jax.Array:
-    """`x`, promoting as a Python number does."""
-    return lax._convert_element_type(x, x.dtype, weak_type=True)  # type: ignore[no-any-return]
+def weak_if(weak: bool, x: jax.Array) -> jax.Array:
+    """`x`, promoting as a Python number does if `weak`."""
+    return lax._convert_element_type(x, x.dtype, weak_type=weak)  # type: ignore[no-any-return]
 
 
 def jit_is_disabled() -> bool:

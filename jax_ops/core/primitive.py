@@ -207,7 +207,8 @@ class Op:
         results: list[Array | None] = [None] * len(arrays)
         for (i, linear), result in zip(wanted.items(), found, strict=True):
             if unsummed := [axis for axis in linear.shared if result.shape[axis] != 1]:
-                result = result.sum(unsummed, keepdims=True)
+                wide = np.float32 if result.dtype.itemsize < 4 else None
+                result = result.sum(unsummed, wide, keepdims=True).astype(result.dtype)
             results[i] = _spread(result, avals[i])
         return results
 

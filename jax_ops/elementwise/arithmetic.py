@@ -15,7 +15,7 @@ from jax_ops.elementwise.arithmetic_primitives import apply
 from jax_ops.elementwise.cast import convert
 from jax_ops.elementwise.promotion import common_dtype, promotes_on_read
 from jax_ops.strided.layout import Layout
-from jax_ops.strided.view import View, flatten, operand, readable
+from jax_ops.strided.view import View, flatten_for, operand, view
 
 
 def add(x: ArrayLike | View, y: ArrayLike | View) -> Array:
@@ -78,7 +78,7 @@ def _binary(operation: str, x: ArrayLike | View, y: ArrayLike | View) -> Array:
 @partial(jax.jit, static_argnames="operation")
 def _jitted(x: Array | View, y: Array | View, *, operation: str) -> Array:
     check = Checks(operation)
-    left, right = readable(operation, x), readable(operation, y)
+    left, right = view(x), view(y)
     dtype, weak = common_dtype(check, x=left.base, y=right.base)
     if operation == "divide" and not jnp.issubdtype(dtype, jnp.inexact):
         dtype = np.dtype(np.float64 if dtype.itemsize == 8 else np.float32)
@@ -87,9 +87,9 @@ def _jitted(x: Array | View, y: Array | View, *, operation: str) -> Array:
     if any(1 not in (a, b) and a != b for a, b in zip(left.shape[::-1], right.shape[::-1], strict=False)):
         check.fail(ValueError, "y", f"have a shape that broadcasts with x {left.shape}", right.shape)
 
-    shape, bases, layouts = flatten(check, left, right)
+    shape, bases, layouts = flatten_for(operation, x, y)
     result = apply(operation, *(_promoted(base, dtype) for base in bases), layouts=layouts, dtype=dtype).reshape(shape)
-    return compat.as_weak(result) if weak else result
+    return compat.weak_if(weak, result)
 
 
 def _promoted(x: Array, dtype: np.dtype[Any]) -> Array:

@@ -17,7 +17,7 @@ from jax_ops.core.primitive import Linear, Op, differentiate
 from jax_ops.core.sharding import Summed
 from jax_ops.elementwise.summing import OPERATIONS, call_gradient, computed_in
 from jax_ops.strided.layout import Layout
-from jax_ops.strided.primitives import astype, gather, loop_attributes, scatter
+from jax_ops.strided.primitives import as_read, astype, gather, loop_attributes, scatter
 
 _X, _Y = 0, 1  # the two sides
 _Layouts = tuple[Layout, ...]
@@ -60,6 +60,17 @@ def _values(operands: Sequence[Array | None], layouts: _Layouts, dtype: np.dtype
     ]
 
 
+def _lower(call: Callable[..., Sequence[Array]], *operands: Any, layouts: _Layouts, **_: Any) -> Sequence[Array]:
+    (x, x_layout), (y, y_layout) = map(as_read, operands, layouts)
+    return call(x, y, **loop_attributes(x=x_layout, y=y_layout))
+
+
+def _dense_tangent(tangent: Array, layout: Layout) -> Array:
+    """Wide where places overlap, so that the transpose sums them before it rounds."""
+    distinct = layout.unbroadcast()
+    return gather(tangent.astype(computed_in(tangent.dtype)) if distinct.may_overlap() else tangent, distinct)
+
+
 def _frame(dtype: np.dtype[Any], *arrays: Array) -> Array:
     """An empty array with the batch axes, and their sharding, that these broadcast to.
 
@@ -79,7 +90,7 @@ def _jvp(
     **_: Any,
 ) -> list[Array]:
     x, y = operands
-    moved = {side: gather(t, layouts[side].unbroadcast()) for side, t in enumerate(tangents) if t is not None}
+    moved = {side: _dense_tangent(t, layouts[side]) for side, t in enumerate(tangents) if t is not None}
     frame = _frame(dtype, x, y)
     return _push_op(
         frame, moved.get(_X), moved.get(_Y), *_needed(operation, moved, operands), operation=operation, layouts=layouts
@@ -102,7 +113,7 @@ _OPS = {
         core_ranks=(1, 1),
         flat=True,
         out_shapes=lambda x, y, layouts, dtype: [ShapeDtypeStruct((layouts[_X].size,), dtype)],
-        lower=lambda call, x, y, layouts, **_: call(x, y, **loop_attributes(x=layouts[_X], y=layouts[_Y])),
+        lower=_lower,
         jvp=partial(_jvp, operation=operation),
         transpose=partial(_transpose, operation=operation),
     )
@@ -149,6 +160,8 @@ def _pull(
     }
     whole = [side for side in wanted if not summed[side] and layouts[side].unbroadcast() == layouts[side]]
     calls = [tuple(sorted(wanted, key=lambda side: side in whole))] if whole else [(side,) for side in wanted]
+    # A sum over batch axes may go on across devices, so it is rounded only afterwards.
+    dtypes = {side: computed_in(x.core.dtype) if summed[side] else x.core.dtype for side, x in wanted.items()}
     found: dict[int, Array] = {}
     for sides in calls:
         results = _pull_op(
@@ -156,30 +169,35 @@ def _pull(
             *_needed(operation, sides, operands),
             summed=tuple(summed[side] for side in sides),
             sides=sides,
-            dtypes=tuple(wanted[side].core.dtype for side in sides),
+            dtypes=tuple(dtypes[side] for side in sides),
             operation=operation,
             layouts=layouts,
         )
         found.update(zip(sides, results, strict=True))
-    return [found[side] for side in wanted]
+    return [found[side].astype(x.core.dtype) for side, x in wanted.items()]
 
 
 def _pull_lower(
     call: Callable[..., Sequence[Array]],
+    cotangent: Array,
     *operands: Any,
     sides: tuple[int, ...],
     operation: str,
     layouts: _Layouts,
     **_: Any,
 ) -> Sequence[Array]:
-    return call_gradient(
-        call,
+    return _lower(
+        partial(
+            call_gradient,
+            call,
+            cotangent,
+            operation=operation,
+            kept=layouts[sides[0]].unbroadcast().shape,
+            sums_y=sides[0] == _Y,
+            both=len(sides) == 2,
+        ),
         *operands,
-        operation=operation,
-        kept=layouts[sides[0]].unbroadcast().shape,
-        sums_y=sides[0] == _Y,
-        both=len(sides) == 2,
-        **loop_attributes(x=layouts[_X], y=layouts[_Y]),
+        layouts=layouts,
     )
 
 

@@ -20,8 +20,8 @@ from jax_ops.core.sharding import Shard
 from jax_ops.elementwise.promotion import promotes_on_read
 from jax_ops.elementwise.summing import computed_in
 from jax_ops.strided.layout import Layout
-from jax_ops.strided.primitives import gather, loop_attributes, scatter
-from jax_ops.strided.view import View, flatten, heads_of, operand, readable
+from jax_ops.strided.primitives import as_read, gather, loop_attributes, scatter
+from jax_ops.strided.view import View, flatten_for, heads_of, operand
 
 _check = Checks("cast")
 _ROUNDINGS = ("nearest_even", "toward_zero", "stochastic")  # in the order of the kernel's Rounding
@@ -67,7 +67,7 @@ def cast(
         _check.fail(ValueError, "key", expected, f"{'no' if key is None else 'a'} key with rounding={rounding!r}")
     keys = None if key is None else _check.operand("key", key)
     run = partial(_cast, dtype=target, rounding=rounding, saturate=_check.flag("saturate", saturate))
-    x = _check.array("x", x) if isinstance(x, list | tuple) else x
+    x = x if isinstance(x, View | float) else _check.array("x", x)
     if _would_narrow(x):
         with jax.enable_x64(True):
             return run(operand(_check, "x", x), keys)  # type: ignore[no-any-return]
@@ -90,7 +90,7 @@ def _would_narrow(x: Any) -> bool:
     """Whether this is 64-bit data on the host, which JAX would round or wrap on the way in."""
     if isinstance(x, np.ndarray | np.generic):
         return x.dtype.kind in "iufc" and jax.dtypes.canonicalize_dtype(x.dtype) != x.dtype
-    return type(x) in (int, float, complex) and not jax.config.jax_enable_x64  # type: ignore[attr-defined]
+    return isinstance(x, float) and not jax.config.jax_enable_x64  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True)
@@ -104,16 +104,15 @@ class _Draws:
 
 @partial(jax.jit, static_argnames=("dtype", "rounding", "saturate"))
 def _cast(x: Array | View, key: Array | None, *, dtype: np.dtype[Any], rounding: str, saturate: bool) -> Array:
-    source = readable("cast", x)
-    library.check_dtype("cast", "x", source.dtype)
+    library.check_dtype("cast", "x", x.dtype)
     if key is None:
-        shape, (base,), (layout,) = flatten(_check, source)
+        shape, (base,), (layout,) = flatten_for("cast", x)
         return convert(base, layout, dtype, rounding, saturate).reshape(shape)
 
-    words = _key_words(key, source.shape)
-    item_rank = source.ndim - (words.ndim - 1)
+    words = _key_words(key, x.shape)
+    item_rank = x.ndim - (words.ndim - 1)
     keys = heads_of(words.reshape(*words.shape[:-1], *[1] * item_rank, words.shape[-1]))
-    shape, (base, flat_keys), (layout, key_layout) = flatten(_check, source, keys)
+    shape, (base, flat_keys), (layout, key_layout) = flatten_for("cast", x, keys)
     draws = _Draws(key_layout, words.shape[-1], item_rank)
     (result,) = _cast_op(base, flat_keys, layout=layout, dtype=dtype, rounding=rounding, saturate=saturate, draws=draws)
     return result.reshape(shape)
@@ -150,11 +149,12 @@ def _lower(
     draws: _Draws | None,
 ) -> Sequence[Array]:
     call = partial(call, rounding=_ROUNDINGS.index(rounding), saturate=saturate)
+    read, layout = as_read(x, layout)
     if key is None or draws is None:
-        return call(x, **loop_attributes(x=layout))
+        return call(read, **loop_attributes(x=layout))
     batch = jnp.broadcast_shapes(x.shape[:-1], key.shape[:-1])
     return call(
-        x,
+        read,
         key,
         _origin(shard, (*batch, *layout.shape), draws.item_rank).reshape(*[1] * len(batch), 2)
         if any(shard.mesh_axes)

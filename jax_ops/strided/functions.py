@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike
 
-from jax_ops.core import library
+from jax_ops.core import compat, library
 from jax_ops.core.checks import Checks
 from jax_ops.elementwise.promotion import common_dtype
 from jax_ops.strided.layout import Layout
@@ -60,12 +60,11 @@ def as_strided_add(x: ArrayLike, updates: ArrayLike, strides: int | Sequence[int
 @jax.jit
 def _add(places: View, updates: Array) -> Array:
     check = Checks("as_strided_add")
-    dtype, _ = common_dtype(check, x=places.base, updates=updates)
+    dtype, weak = common_dtype(check, x=places.base, updates=updates)
     _, (base,), (layout,) = flatten(check, places)
     flat = flat_from(check, updates.astype(dtype), base.ndim - 1)
-    return scatter(flat, layout, ShapeDtypeStruct(base.shape[-1:], dtype), base.astype(dtype)).reshape(
-        places.base.shape
-    )
+    total = scatter(flat, layout, ShapeDtypeStruct(base.shape[-1:], dtype), base.astype(dtype))
+    return compat.weak_if(weak, total.reshape(places.base.shape))
 
 
 def unfold(x: ArrayLike | View, size: int, step: int = 1, *, axis: int = -1) -> Array:
@@ -129,4 +128,5 @@ def _fold(windows: Array, *, length: int, step: int, axis: int) -> Array:
         check.fail(ValueError, "length", f"be {fitting} for windows {windows.shape} at step {step}", length)
     check.count("the number of elements", *batch, length, *rest, limit=MAX_ELEMENTS)
     like = ShapeDtypeStruct((math.prod(rest, start=length),), windows.dtype)
-    return scatter(flat_from(check, windows, axis), layout.normalised(), like).reshape(*batch, length, *rest)
+    total = scatter(flat_from(check, windows, axis), layout.normalised(), like)
+    return compat.weak_if(jax.typeof(windows).weak_type, total.reshape(*batch, length, *rest))

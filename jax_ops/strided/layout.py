@@ -15,6 +15,7 @@ class Layout:
     shape: tuple[int, ...] = ()
     strides: tuple[int, ...] = ()
     offset: int = 0
+    copy_first: bool = False  # whether a kernel should be given a dense copy; layouts made from this one forget it
 
     @staticmethod
     def of(axes: Iterable[tuple[int, int]], offset: int) -> "Layout":
@@ -42,6 +43,15 @@ class Layout:
 
     def fits(self, length: int) -> bool:
         return self.size == 0 or (self.span()[0] >= 0 and self.span()[1] < length)
+
+    def may_overlap(self) -> bool:
+        """False only if every element has a place of its own."""
+        reach = 0
+        for size, stride in reversed(self.transpose(self.coarsest_first()).axes):
+            if size > 1 and abs(stride) <= reach:
+                return True
+            reach += (size - 1) * abs(stride)
+        return False
 
     def is_identity(self, length: int) -> bool:
         return self.size == length and self.normalised() == Layout.dense(self.shape).normalised()

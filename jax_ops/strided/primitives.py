@@ -36,6 +36,13 @@ def astype(x: Array, dtype: np.dtype[Any]) -> Array:
     return (x if jnp.issubdtype(dtype, jnp.complexfloating) or not jnp.iscomplexobj(x) else x.real).astype(dtype)
 
 
+def as_read(x: Array | None, layout: Layout) -> tuple[Array | None, Layout]:
+    """An operand as its kernel gets it. The copy is made while lowering, so derivatives and sharding never see it."""
+    if x is None or not layout.copy_first:
+        return x, layout
+    return gather(x, layout), Layout.dense(layout.shape)
+
+
 def loop_attributes(**layouts: Layout) -> dict[str, Any]:
     """What xla_ffi/elementwise/loop.h reads, from layouts of one shape."""
     (shape,) = {layout.shape for layout in layouts.values()}

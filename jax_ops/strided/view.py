@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -47,7 +47,8 @@ class View:
     NumPy's. Gradients flow to the base.
 
     It is a pytree whose one leaf is `base`. Leading axes that it takes over from the base unchanged are batch axes:
-    they stay sharded, and `vmap`, `scan` and `shard_map` may split a view along them.
+    they stay sharded, and `vmap`, `scan` and `shard_map` may split a view along them. Map over its first axis only:
+    a transformation sees just the base, so mapping another axis of a square one goes wrong unnoticed.
     """
 
     base: Array
@@ -110,6 +111,8 @@ class View:
         first, second = check.axis("axis1", axis1, self.ndim), check.axis("axis2", axis2, self.ndim)
         if first == second:
             check.fail(ValueError, "axis2", "differ from axis1", f"{axis1} and {axis2}")
+        for axis in (first, second):
+            check.static(self.shape[axis])
         return self._with(self._layout.diagonal(check.integer("offset", offset, limit=math.inf), first, second))
 
     def unfold(self, size: int, step: int = 1, *, axis: int = -1) -> "View":
@@ -253,7 +256,7 @@ def flatten(check: Checks, *views: View) -> tuple[tuple[int, ...], list[Array], 
 def flat_from(check: Checks, x: Array, axis: int) -> Array:
     """Merges `axis` and those after it. The ones before are batch axes."""
     if any(tuple(jax.typeof(x).sharding.spec)[axis:]):
-        hint = "Gather the others with jax.sharding.reshard."
+        hint = "Those are the leading axes that every layout in the call leaves whole. Use jax.sharding.reshard."
         check.fail(ValueError, "an operand", f"be sharded only on its {axis} batch axes", jax.typeof(x), hint)
     return x.reshape(*x.shape[:axis], check.static(math.prod(x.shape[axis:])))
 
@@ -263,11 +266,11 @@ def operand(check: Checks, name: str, x: Any) -> Any:
     return x if isinstance(x, View) else check.operand(name, x)
 
 
-def readable(op: str, x: Array | View) -> View:
-    """The same inside `jax.jit`, copied if the options say so."""
-    if not isinstance(x, View):
-        return View(x)
-    return x if options.reads_views_in_place(op) else View(x.copy())
+def flatten_for(op: str, *operands: Array | View) -> tuple[tuple[int, ...], list[Array], tuple[Layout, ...]]:
+    """As `flatten`, for an op that reads views in place unless the options say otherwise."""
+    shape, bases, layouts = flatten(Checks(op), *map(view, operands))
+    copies = [isinstance(x, View) and not options.reads_views_in_place(op) for x in operands]
+    return shape, bases, tuple(replace(x, copy_first=copy) for x, copy in zip(layouts, copies, strict=True))
 
 
 def heads_of(x: Array) -> View:
@@ -279,5 +282,4 @@ def heads_of(x: Array) -> View:
 def _copy(x: View) -> Array:
     library.check_dtype("as_strided", "x", x.dtype)
     shape, (base,), (layout,) = flatten(Checks("as_strided"), x)
-    result = gather(base, layout).reshape(shape)
-    return compat.as_weak(result) if jax.typeof(base).weak_type else result
+    return compat.weak_if(jax.typeof(base).weak_type, gather(base, layout).reshape(shape))

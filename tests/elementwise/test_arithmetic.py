@@ -181,6 +181,12 @@ def test_arrays_stay_sharded_along_any_axis(rng, kind):
     assert "all-gather" not in run.lower(*placed).compile().as_text()
 
 
+def test_a_16_bit_gradient_is_summed_in_float32_across_devices():
+    mesh = jax.make_mesh((4,), ("a",), (AxisType.Auto,), devices=jax.devices("cpu"))
+    x = jax.device_put(f32([1e5, -1e5, 1, 1]), NamedSharding(mesh, P("a")))
+    assert jax.jit(jax.grad(lambda w, x: jo.multiply(x, w).sum()))(np.float16(1), x) == 2
+
+
 def test_division_neither_overflows_nor_underflows(device):
     x, y = np.complex64([1e-30, 4e20 + 2e20j, 3e38 + 3e38j]), np.complex64([1e-30 + 1e-30j, 2e20j, 3e38 + 3e38j])
     assert jo.divide(x, y).tolist() == [0.5 - 0.5j, 1 - 2j, 1]

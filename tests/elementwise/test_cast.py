@@ -125,6 +125,8 @@ def test_host_data_is_not_narrowed_first_while_x64_is_off(device, wrap):
     floats, integers = wrap(run)()
     assert [float(x.sum()) for x in floats] == [1 + 2**-7] * 4
     assert integers.tolist() == [127, -128]
+    assert float(jo.cast(2**63, jnp.float32)) == 2**63
+    assert jo.cast(np.array([1.5], ">f8"), jnp.float16).tolist() == [1.5]
 
 
 def test_float8_overflows_or_saturates(device):
@@ -241,9 +243,10 @@ def test_gradients_through_views_match_jax(device, rng, x64, source, target):
         assert_same(got, jax.vjp(lambda x: pick(x).astype(target), jnp.asarray(x))[1](g))  # noqa: B023
 
 
-def test_overlapping_gradients_are_summed_before_they_are_rounded(device):
-    widen = lambda x: jo.cast(jo.view(x).broadcast_to((1000,)), jnp.float32)  # noqa: E731
-    assert jax.vjp(widen, jnp.ones(1, jnp.bfloat16))[1](np.full(1000, 1.024, np.float32))[0] == 1024
+def test_a_gradient_shared_by_mapped_keys_is_summed_in_float32(device):
+    keys = jax.random.split(jax.random.key(0), 96)
+    total = lambda x: jax.vmap(lambda key: stochastic(x, key=key))(keys).astype(jnp.float32).sum()  # noqa: E731
+    assert jax.grad(total)(jnp.ones(2, jnp.float8_e4m3fn)).tolist() == [96, 96]
 
 
 def test_saturation_clamps_each_part_of_a_complex_gradient(device, x64):
@@ -269,6 +272,8 @@ def test_the_result_is_not_weak_and_follows_x64(device):
         ({"dtype": None}, TypeError, "dtype must be a dtype, got None"),
         ({"dtype": jnp.int4}, TypeError, "dtype must have one of the dtypes .*, got int4"),
         ({"x": np.zeros(2, jnp.float8_e4m3fnuz)}, TypeError, "x must have one of the dtypes .*, got float8_e4m3fnuz"),
+        ({"x": 2**70}, ValueError, "x must fit in 64 bits"),
+        ({"x": np.longdouble([1])}, TypeError, "x must have a dtype that JAX has"),
         ({"x": "1"}, TypeError, "x must be an array of numbers"),
         ({"rounding": "up"}, ValueError, "rounding must be one of .*, got 'up'"),
         ({"rounding": "stochastic"}, ValueError, "key must be given for stochastic rounding"),

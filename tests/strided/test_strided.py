@@ -102,6 +102,11 @@ def test_untouched_elements_keep_their_bits_and_operands_promote(device):
     assert_same(jo.as_strided_add(np.ones(2, np.float16), 2.0, (), 1), np.array([1, 3], np.float16))
 
 
+def test_weak_arrays_stay_weak(device):
+    x = jnp.full((2, 2), 1.0)
+    assert all(y.weak_type for y in (jo.unfold(x, 1), jo.fold(x, 3), jo.as_strided_add(x, 1, ())))
+
+
 def test_numbers_that_have_no_effect_may_be_huge(device):
     x = f32([1, 2, 3])
     assert jo.as_strided(x, (1, 2), (2**70, -2), 2).tolist() == [[3, 1]]

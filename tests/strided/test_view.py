@@ -137,6 +137,7 @@ def test_views_are_read_in_place_unless_an_option_says_otherwise(device, rng, na
     x = normal(rng, 256, 256)
     run = jax.jit(lambda x: READERS[name](jo.view(x).T[::-1].unfold(8, 4)))  # jitted once, before any option is set
     expected, others = run(x), [other for other in READERS if other != name]
+    gradient = jax.vjp(run, x)[1](expected)
     assert temporary_bytes(run, x) < 1024
     for options, copies in [
         ({"use_stride_kernel": False}, True),
@@ -146,6 +147,7 @@ def test_views_are_read_in_place_unless_an_option_says_otherwise(device, rng, na
         with jo.options(**options):
             assert (temporary_bytes(run, x) > x.nbytes) == copies
             assert_same(run(x), expected)
+            assert_same(jax.vjp(run, x)[1](expected), gradient)
     assert temporary_bytes(run, x) < 1024
 
 
@@ -157,9 +159,9 @@ def test_arrays_and_broadcasts_are_read_in_place(device, dtype):
 
 
 def test_options_reach_a_call_that_was_already_compiled_and_nest():
-    traces = []
-    run = jax.jit(lambda x: traces.append(str(jax.make_jaxpr(READERS["cast"])(jo.view(x).T))))
-    x = jnp.ones((2, 3))
+    copies, x = [], jnp.ones((2, 3))
+    inner = jax.jit(lambda x: READERS["cast"](jo.view(x).T))
+    run = jax.jit(lambda x: copies.append("jax_ops_as_strided" in inner.lower(x).as_text()))
     run(x)
     with jo.options(use_stride_kernel=False):
         run(x)
@@ -168,7 +170,18 @@ def test_options_reach_a_call_that_was_already_compiled_and_nest():
             with jo.options(use_stride_kernel=True):
                 run(x)
     run(x)
-    assert ["as_strided" in trace for trace in traces] == [False, True, True, False]
+    assert copies == [False, True, True, False]
+
+
+@pytest.mark.parametrize("use_stride_kernel", [True, False])
+def test_overlapping_gradients_are_summed_before_they_are_rounded(device, use_stride_kernel):
+    """Each term overflows float16, and neighbours cancel."""
+    weights, x = np.float32([1e5, -1e5]), np.ones(4, np.float16)
+    reads = [lambda v: jo.multiply(v, weights), lambda v: jo.cast(v, jnp.float32) * weights]
+    with jo.options(use_stride_kernel=use_stride_kernel):
+        for read in reads:
+            assert jax.grad(lambda x: read(jo.view(x).unfold(2)).sum())(x)[1:3].tolist() == [0, 0]  # noqa: B023
+            assert jax.grad(lambda x: read(jo.view(x).broadcast_to(2)).sum())(x[0]) == 0  # noqa: B023
 
 
 @pytest.mark.parametrize(
@@ -183,7 +196,7 @@ def test_options_reach_a_call_that_was_already_compiled_and_nest():
 def test_options_from_the_environment(environment, expected):
     code = """if True:
         import jax, jax_ops as jo, numpy as np
-        copies = lambda op: "as_strided" in str(jax.make_jaxpr(lambda x: op(jo.view(x)[::2], 1))(np.ones(4)))
+        copies = lambda op: "as_strided" in jax.jit(lambda x: op(jo.view(x)[::2], 1)).lower(np.ones(4)).as_text()
         print(copies(jo.add), copies(jo.multiply), end=" ")
         with jo.options(use_stride_kernel=True):
             print(copies(jo.multiply))
