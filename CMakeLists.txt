@@ -43,6 +43,9 @@ function(add_platform_module name build)
     "$<$<COMPILE_LANGUAGE:CUDA>:-fmad=false>")
   # GCC's unroll-and-jam turns loops over a few taps into scalar code.
   target_compile_options(${name} PRIVATE "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-fno-loop-unroll-and-jam>")
+  # Clang would report each loop that it leaves scalar, and each `&` that avoids a branch.
+  target_compile_options(${name} PRIVATE
+    "$<$<COMPILE_LANG_AND_ID:CXX,Clang,AppleClang>:-Wno-pass-failed;-Wno-bitwise-instead-of-logical>")
   install(TARGETS ${name} LIBRARY DESTINATION jax_ops)
 endfunction()
 

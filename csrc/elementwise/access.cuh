@@ -5,9 +5,8 @@
 //
 //   bool Packed(slot)                 each pack is whole, contiguous and aligned, so one access moves it
 //   void Packs(slot, offsets)         if so, where they start
-//   void Elements(slot, p, offsets)   where each element of pack p lies; one past the loop's edge gets some other's
-//   place bool Has(element)                 whether it is inside the loop; a thread without element 0 has none, and
-//   must rest
+//   void Elements(slot, p, offsets)   where each element of pack p lies; one outside the loop gets another's place
+//   bool Has(element)                 whether it is inside the loop; a thread without element 0 must do nothing
 #pragma once
 
 #include "csrc/common/launch.cuh"

@@ -4,7 +4,7 @@
 // stored as it is. Where the sums are too few to occupy the device, each is cut into segments, and a second, small
 // pass adds those up.
 // Bound: memory.
-// Determinism: the order of a sum follows from the shapes alone.
+// Determinism: the order of a sum follows from the shapes and, on the GPU, from which arrays are aligned.
 #pragma once
 
 #include "csrc/elementwise/arithmetic.h"
