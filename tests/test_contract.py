@@ -229,7 +229,7 @@ def test_empty_inputs(case, device, rng, batch, n):
     result, gradients = jax.jit(with_gradients(case.call))(*case.batch(rng, *batch, n=n))
     for leaf in jax.tree.leaves((result, gradients)):
         assert leaf.shape[: len(batch)] == batch
-        assert np.isin(leaf, [0, -1] if leaf.dtype == jnp.int32 else [0]).all()
+        assert set(leaf.ravel().tolist()) <= ({0, -1} if leaf.dtype == jnp.int32 else {0})
 
 
 def test_hostile_values_stay_in_their_batch_item(case, device, rng):

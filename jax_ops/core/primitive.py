@@ -49,8 +49,8 @@ class Op:
             primitives that is one only for the sake of its rules.
         jvp: `(operands, tangents, summed=, **params) -> tangents of the results`, with `None` for zero. An op with
             only integer results needs none.
-        transpose: `(cotangents, operands, **params) -> cotangents` of the operands that are a `Linear`, in order. The
-            factory sums each over any of that operand's shared axes that the rule has not.
+        transpose: `(cotangents, operands, **params) -> cotangents` of the operands that are a `Linear`, in order, with
+            `None` for zero. The factory sums each over any of that operand's shared axes that the rule has not.
     """
 
     def __init__(
@@ -64,7 +64,7 @@ class Op:
         lower: Callable[..., Sequence[Array]] = lambda call, *operands, shard, **params: call(*operands, **params),
         composed: Callable[..., Sequence[Array]] | None = None,
         jvp: Callable[..., Sequence[Array | None]] | None = None,
-        transpose: Callable[..., Sequence[Array]] | None = None,
+        transpose: Callable[..., Sequence[Array | None]] | None = None,
     ) -> None:
         self.name = name
         self._core_ranks, self._flat = tuple(core_ranks), flat
@@ -164,7 +164,7 @@ class Op:
 
     def _compose(self, avals: Sequence[Any], *arrays: Array, absent: tuple[int, ...], **params: Any) -> list[Array]:
         assert self._composed is not None
-        return list(map(_spread, self._composed(*self._with_gaps(arrays, absent), **params), avals))
+        return list(map(spread, self._composed(*self._with_gaps(arrays, absent), **params), avals))
 
     def _batch(
         self, arrays: Sequence[Array], axes: Sequence[int | None], *, summed: Summed, **params: Any
@@ -185,7 +185,7 @@ class Op:
         elif any(jnp.issubdtype(x.dtype, jnp.inexact) for x in results):
             raise NotImplementedError(f"{self.name}: this op has floating results but no jvp rule.")
         return results, [
-            ad.Zero(jax.typeof(x).to_tangent_aval()) if t is None else _spread(t, jax.typeof(x))
+            ad.Zero(jax.typeof(x).to_tangent_aval()) if t is None else spread(t, jax.typeof(x))
             for x, t in zip(results, moved, strict=True)
         ]
 
@@ -206,14 +206,16 @@ class Op:
 
         results: list[Array | None] = [None] * len(arrays)
         for (i, linear), result in zip(wanted.items(), found, strict=True):
+            if result is None:
+                continue
             if unsummed := [axis for axis in linear.shared if result.shape[axis] != 1]:
                 wide = np.float32 if result.dtype.itemsize < 4 else None
                 result = result.sum(unsummed, wide, keepdims=True).astype(result.dtype)
-            results[i] = _spread(result, avals[i])
+            results[i] = spread(result, avals[i])
         return results
 
 
-def _spread(x: Array, aval: Any) -> Array:
+def spread(x: Array, aval: Any) -> Array:
     """Broadcasts what a rule gave along the batch axes that none of its terms spans."""
     if x.shape == aval.shape:
         return x

@@ -9,11 +9,12 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from jax_ops.core.primitive import Linear, Op, differentiate
+from jax_ops.core.primitive import Linear, Op, differentiate, spread
 from jax_ops.core.sharding import Summed
 from jax_ops.elementwise.summing import OPERATIONS, call_gradient, computed_in
 from jax_ops.strided.layout import Layout
@@ -71,13 +72,14 @@ def _dense_tangent(tangent: Array, layout: Layout) -> Array:
     return gather(tangent.astype(computed_in(tangent.dtype)) if distinct.may_overlap() else tangent, distinct)
 
 
-def _frame(dtype: np.dtype[Any], *arrays: Array) -> Array:
-    """An empty array with the batch axes, and their sharding, that these broadcast to.
+def _frame(tangent: Array, dtype: np.dtype[Any], *arrays: Array) -> Array:
+    """An empty array with the batch axes, and their sharding, that `arrays` broadcast to.
 
-    Only the sum's type is used: XLA would spend a step on each batch item to compile it.
+    It is made from a tangent so that it is never a residual, and stays dead code. To compile a live empty array, XLA
+    takes a step for each batch item.
     """
     empty = [x[..., :0].astype(dtype) for x in arrays]
-    return jnp.zeros_like(sum(empty[1:], empty[0]))
+    return spread(tangent[..., :0].astype(dtype), jax.typeof(sum(empty[1:], empty[0])))
 
 
 def _jvp(
@@ -91,7 +93,7 @@ def _jvp(
 ) -> list[Array]:
     x, y = operands
     moved = {side: _dense_tangent(t, layouts[side]) for side, t in enumerate(tangents) if t is not None}
-    frame = _frame(dtype, x, y)
+    frame = _frame(next(iter(moved.values())), dtype, x, y)
     return _push_op(
         frame, moved.get(_X), moved.get(_Y), *_needed(operation, moved, operands), operation=operation, layouts=layouts
     )
@@ -134,9 +136,9 @@ def _push_formula(frame: Array, *arrays: Any, operation: str, layouts: _Layouts,
     return [total.reshape(*total.shape[: frame.ndim - 1], layouts[_X].size)]
 
 
-def _push_transpose(cotangents: Sequence[Array], operands: Sequence[Any], **params: Any) -> list[Array]:
+def _push_transpose(cotangents: Sequence[Array], operands: Sequence[Any], **params: Any) -> list[Array | None]:
     wanted = {side: x for side, x in enumerate(operands[1:3]) if isinstance(x, Linear)}
-    return _pull(cotangents[0], operands[3:], wanted, **params)
+    return [*[None] * isinstance(operands[0], Linear), *_pull(cotangents[0], operands[3:], wanted, **params)]
 
 
 _push_op = Op(
@@ -224,7 +226,7 @@ def _pull_transpose(
     cotangents: Sequence[Array], operands: Sequence[Any], *, sides: tuple[int, ...], dtypes: Any, **params: Any
 ) -> list[Array]:
     tangents = dict(zip(sides, cotangents, strict=True))
-    frame = _frame(operands[0].core.dtype, *cotangents)
+    frame = _frame(cotangents[0], operands[0].core.dtype, *cotangents)
     return _push_op(frame, tangents.get(_X), tangents.get(_Y), *operands[1:], **params)
 
 

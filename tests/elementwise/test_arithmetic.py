@@ -1,7 +1,7 @@
 import itertools
 import operator
-import re
 from fractions import Fraction
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -149,11 +149,14 @@ def test_both_gradients_of_a_broadcast_take_one_kernel_and_no_large_temporary(de
 
 
 @pytest.mark.parametrize("name", OPS)
-def test_a_forward_pass_computes_nothing_for_its_residuals(name):
-    """Not even on empty arrays, which take XLA minutes to compile when their other axes are long."""
+def test_no_residual_is_an_empty_array(name):
+    """Those take XLA minutes to compile when their other axes are long."""
     x = jax.ShapeDtypeStruct((50_000, 50_000), np.float32)
-    text = jax.jit(lambda x, y: jax.vjp(getattr(jo, name), x, y)).lower(x, x).as_text()
-    assert set(re.findall(r"stablehlo\.(\w+)", text)) <= {"custom_call", "reshape", "constant", "broadcast_in_dim"}
+    gradient = jax.grad(lambda x, y: getattr(jo, name)(x, y).sum(), (0, 1))
+    for run in (getattr(jo, name), gradient):
+        saved = jax.tree.leaves(jax.eval_shape(partial(jax.vjp, run), x, x))
+        assert all(leaf.size > 0 for leaf in saved)
+        assert "x0x" not in jax.jit(partial(jax.vjp, run)).lower(x, x).as_text()
 
 
 def test_linear_uses_can_be_transposed_twice(device, rng):

@@ -233,14 +233,13 @@ def test_the_gradient_is_the_cast_back_and_zero_where_clamped(device, rounding):
         assert_same(jax.jvp(run, (x,), (np.full(5, 3.1, np.float32),))[1], np.array(expected, jnp.float8_e4m3fn))
 
 
-@pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")
-@pytest.mark.parametrize(("source", "target"), itertools.permutations(["bfloat16", "float64", "complex64"], 2))
+@pytest.mark.parametrize(("source", "target"), list(itertools.permutations(["bfloat16", "float64", "complex64"], 2)))
 def test_gradients_through_views_match_jax(device, rng, x64, source, target):
-    x = normal(rng, 4, 6, dtype=jnp.dtype(source))
+    x, part = normal(rng, 4, 6, dtype=jnp.dtype(source)), jnp.asarray if target == "complex64" else jnp.real
     for pick in (lambda v: v, lambda v: v.T[::-1], lambda v: v[1:, ::2]):
         g = normal(rng, *pick(x).shape, dtype=jnp.dtype(target))
         got = jax.vjp(lambda x: jo.cast(pick(jo.view(x)), target), x)[1](g)  # noqa: B023
-        assert_same(got, jax.vjp(lambda x: pick(x).astype(target), jnp.asarray(x))[1](g))  # noqa: B023
+        assert_same(got, jax.vjp(lambda x: part(pick(x)).astype(target), jnp.asarray(x))[1](g))  # noqa: B023
 
 
 def test_a_gradient_shared_by_mapped_keys_is_summed_in_float32(device):
