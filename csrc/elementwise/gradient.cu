@@ -94,8 +94,8 @@ __global__ void __launch_bounds__(kLoopThreads, kDivides ? 2 : 3)
 }
 
 struct CudaSummer {
-  // Many short blocks even out the tail. On an H100, 8,192 x 8,192 complex64 takes 557 us, and 590 with one wave of
-  // 396.
+  // Many short blocks even out the tail. On an H100, 8,192 x 8,192 complex64 takes 557 us, against 590 with
+  // a single wave of 396 blocks.
   static int Tasks() { return 8192; }
 
   static void Clear(CudaStream stream, char* data, int64_t bytes) {

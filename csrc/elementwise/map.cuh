@@ -79,8 +79,8 @@ template <typename Functor>
 void Map(CudaStream stream, Loop loop, const Functor& functor) {
   using T = typename Functor::Value;
   // Four packs a thread share the set-up, which matters for narrow elements. Two wide inputs keep enough loads in
-  // flight with one, and spill with four: on an H100, 2^26 complex64 quotients take 531, 541 and 580 us with 1, 2
-  // and 4.
+  // flight with one, and spill with four: on an H100, 2^26 complex64 quotients take 531, 541 and 580 us with
+  // one, two and four packs.
   using Flat = StripWalk<T, true, (Functor::kInputs == 2 && sizeof(T) >= 8 ? 1 : 4)>;
   using General = StripWalk<T, false, 4>;
   using Tiled = TileWalk<T, 4>;

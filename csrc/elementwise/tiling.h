@@ -82,8 +82,8 @@ class Tiling {
     return tile;
   }
 
-  // Moves `tile` on to `member` from the one before, cheaply while it is the same size and in line. `in_line` starts at
-  // 0.
+  // Moves `tile` on to `member` from the one before, cheaply while it is the same size and in line.
+  // `in_line` starts at 0.
   JO_HOST_DEVICE void Next(int group, int member, int& in_line, LoopTile& tile) const {
     const Step& step = steps_[group_rank_];
     if (in_line-- > 0) {
