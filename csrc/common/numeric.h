@@ -113,6 +113,22 @@ JO_HOST_DEVICE float Widen(Float16 x) {
 #endif
 }
 
+// The code of the nearest value in a format of less range than float's, where there is no instruction for it.
+// `kLargest` is the code of its largest finite value.
+template <int kWidth, int kFractionBits, int32_t kLargest>
+JO_HOST_DEVICE uint32_t NearestCode(float x) {
+  constexpr int32_t kBias = (1 << (kWidth - kFractionBits - 2)) - 1, kShift = 23 - kFractionBits;
+  constexpr int32_t kLeastNormal = (128 - kBias) << 23, kSign = 1 << (kWidth - 1);
+  const int32_t bits = BitCast<int32_t>(x), magnitude = bits & 0x7fffffff;
+  const int32_t rebiased = magnitude - ((127 - kBias) << 23);
+  const int32_t normal = Min((rebiased + (1 << (kShift - 1)) - 1 + (magnitude >> kShift & 1)) >> kShift, kLargest + 1);
+  // Floats from this one up are as far apart as the format's subnormals, so the addition rounds for us.
+  constexpr int32_t kRounder = kLeastNormal + (kShift << 23);
+  const int32_t subnormal = BitCast<int32_t>(std::fabs(x) + BitCast<float>(kRounder)) - kRounder;
+  const int32_t number = magnitude < kLeastNormal ? subnormal : normal;
+  return (magnitude > 0x7f800000 ? kSign - 1 : number) | (bits >> (32 - kWidth) & kSign);
+}
+
 // Rounds to nearest, ties to even.
 template <typename T>
 JO_HOST_DEVICE T Narrow(Wide<T> x) {
@@ -135,14 +151,7 @@ JO_HOST_DEVICE Float16 Narrow<Float16>(float x) {
 #ifdef __CUDA_ARCH__
   return {__half_as_ushort(__float2half_rn(x))};
 #else
-  const uint32_t bits = BitCast<uint32_t>(x);
-  const int32_t magnitude = bits & 0x7fffffff;
-  const int32_t rebiased = magnitude - ((127 - 15) << 23);
-  const int32_t normal = Min((rebiased + 0xfff + (magnitude >> 13 & 1)) >> 13, 0x7c00);
-  // Floats in [0.5, 1) are 2^-24 apart, as float16's subnormals are, so this addition rounds for us.
-  const int32_t subnormal = BitCast<int32_t>(std::fabs(x) + 0.5f) - BitCast<int32_t>(0.5f);
-  const int32_t number = magnitude < BitCast<int32_t>(0x1p-14f) ? subnormal : normal;
-  return {static_cast<uint16_t>((magnitude > 0x7f800000 ? 0x7e00 : number) | (bits >> 16 & 0x8000))};
+  return {static_cast<uint16_t>(NearestCode<16, 10, 0x7bff>(x))};
 #endif
 }
 

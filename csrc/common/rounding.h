@@ -124,7 +124,7 @@ JO_HOST_DEVICE Float8E4M3 Narrow<Float8E4M3>(float x) {
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, 0f00000000, %1;" : "=h"(pair) : "f"(x));
   return {static_cast<uint8_t>(pair + (fabsf(x) > 464))};
 #else
-  return {static_cast<uint8_t>(RoundTo(FloatFormat::Of(Kind::kFloat8E4M3), x, RoundingRule<uint32_t>::NearestEven()))};
+  return {static_cast<uint8_t>(NearestCode<8, 3, 0x7e>(x))};
 #endif
 }
 
@@ -135,7 +135,7 @@ JO_HOST_DEVICE Float8E5M2 Narrow<Float8E5M2>(float x) {
   asm("cvt.rn.satfinite.e5m2x2.f32 %0, 0f00000000, %1;" : "=h"(pair) : "f"(x));
   return {static_cast<uint8_t>(pair + (fabsf(x) >= 61440))};
 #else
-  return {static_cast<uint8_t>(RoundTo(FloatFormat::Of(Kind::kFloat8E5M2), x, RoundingRule<uint32_t>::NearestEven()))};
+  return {static_cast<uint8_t>(NearestCode<8, 2, 0x7b>(x))};
 #endif
 }
 

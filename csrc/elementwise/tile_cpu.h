@@ -32,6 +32,13 @@ struct Patch {
 
   bool dense() const { return (across == 1 || columns == 1) && (down == columns || rows == 1); }
 
+  // Starts to fetch what follows a dense patch, which is most likely the next tile's.
+  void PrefetchNext() const {
+    const int bytes = dense() ? rows * columns * element.bytes : 0;
+    const uintptr_t next = reinterpret_cast<uintptr_t>(data) + bytes;
+    for (int i = 0; i < bytes; i += 64) __builtin_prefetch(reinterpret_cast<const char*>(next + i), 0, 2);
+  }
+
   // Whether a functor can work on the array itself.
   template <typename T>
   bool Holds() const {
