@@ -160,7 +160,7 @@ def _pull(
         side: tuple(axis for axis in linear.shared if any(x.shape[axis] != 1 for x in spanned))
         for side, linear in wanted.items()
     }
-    whole = [side for side in wanted if not summed[side] and layouts[side].unbroadcast() == layouts[side]]
+    whole = [side for side in wanted if not summed[side] and layouts[side].unbroadcast().shape == layouts[side].shape]
     calls = [tuple(sorted(wanted, key=lambda side: side in whole))] if whole else [(side,) for side in wanted]
     # A sum over batch axes may go on across devices, so it is rounded only afterwards.
     dtypes = {side: computed_in(x.core.dtype) if summed[side] else x.core.dtype for side, x in wanted.items()}
