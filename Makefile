@@ -1,6 +1,8 @@
 # Every target does its own set-up, in .venv. The README lists them.
 
 PYTHON ?= python3
+PADDLE_PYTHON ?= $(PYTHON)
+OLD_PADDLE_PYTHON ?= python3.8
 VENV := .venv
 BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
@@ -14,22 +16,27 @@ DRIVER := $(shell command -v $(or $(CUDACXX),nvcc) >/dev/null && \
 	nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -m1 -o '^[0-9][0-9]*')
 JAX := jax$(if $(DRIVER),[cuda$(shell [ $(DRIVER) -ge 580 ] && echo 13 || echo 12)])
 
-.PHONY: demo test test-peers bench peers lint format notebooks sanitize build clean
+.PHONY: demo detect test test-peers bench peers paddle lint format notebooks sanitize build clean
 .NOTPARALLEL:
 
 demo: build $(VENV)/.demo
 	$(BIN)/python examples/find_coins.py $(if $(IMAGE),"$(IMAGE)") $(ARGS)
 
+detect: build $(VENV)/.detect
+	$(BIN)/python -m examples.detect_tiles $(if $(IMAGE),"$(IMAGE)") $(ARGS)
+
 test: build $(VENV)/.test
 	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 $(ARGS)
 
-test-peers: build $(VENV)/.test peers
-	$(BIN)/python -m pytest -m peers tests/peers $(ARGS)
+test-peers: build $(VENV)/.test peers paddle
+	$(BIN)/python -m pytest -m peers -rfEs tests/peers --paddle-envs=$(VENV) $(ARGS)
 
 bench: build $(VENV)/.demo
 	$(BIN)/python -m benchmarks $(ROWS) $(ARGS)
 
 peers: $(VENV)/.peers
+
+paddle: $(VENV)/paddle-2.6/.installed $(VENV)/paddle-1.8/.installed
 
 lint: $(VENV)/.lint $(VENV)/.runtime-$(or $(DRIVER),cpu)
 	$(BIN)/ruff check .
@@ -76,6 +83,24 @@ $(VENV)/.runtime-%: | $(VENV)/.venv
 $(JAXLIB): | $(VENV)/.venv
 	$(PIP) install --quiet --no-deps --no-compile --target $@ jaxlib==0.10.2
 
-$(addprefix $(VENV)/.,build demo test lint peers notebooks): $(VENV)/.%: pyproject.toml | $(VENV)/.venv
+$(addprefix $(VENV)/.,build demo detect test lint peers notebooks): $(VENV)/.%: pyproject.toml | $(VENV)/.venv
 	$(PIP) install --quiet --group $*
 	@touch $@
+
+# Each PaddlePaddle has an environment of its own, as neither runs on every Python that JAX does. Without a suitable
+# interpreter it is left out, and its tests skip. Arguments: the interpreter's variable, its versions, the packages.
+define install-paddle
+@if $($1) -c 'import sys; sys.exit("%d.%d" % sys.version_info[:2] not in "$2".split())' 2>/dev/null; then \
+	echo "Installing $(firstword $3) in $(@D)" && $($1) -m venv --clear $(@D) && \
+	$(@D)/bin/python -m pip --disable-pip-version-check install --quiet $3 && touch $@; \
+else \
+	echo "Leaving out $(firstword $3): '$($1)' is not a Python that it runs on ($2). Set $1= to one."; \
+fi
+endef
+
+$(VENV)/paddle-2.6/.installed: | $(VENV)/.venv
+	$(call install-paddle,PADDLE_PYTHON,3.8 3.9 3.10 3.11 3.12,paddlepaddle==2.6.2 setuptools)
+
+# It does not import with a later NumPy or protobuf.
+$(VENV)/paddle-1.8/.installed: | $(VENV)/.venv
+	$(call install-paddle,OLD_PADDLE_PYTHON,3.8,paddlepaddle==1.8.5 'numpy<1.24' 'protobuf<3.21')

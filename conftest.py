@@ -27,7 +27,8 @@ PLATFORMS = ["cpu", "gpu"] if jax.default_backend() == "gpu" else ["cpu"]
 
 
 def pytest_addoption(parser):
-    parser.addoption("--record", action="store_true", help="rewrite tests/peers/torchvision.npz from the real peer")
+    parser.addoption("--record", action="store_true", help="rewrite tests/peers/*.npz from the real peers")
+    parser.addoption("--paddle-envs", default=".venv", help="the folder in which `make paddle` set up PaddlePaddle")
 
 
 def pytest_report_header():
