@@ -46,6 +46,49 @@ def nms_by_matrix(boxes: Array, scores: Array, labels: Array | None, threshold: 
     return jnp.where(places < 0, -1, order[places])
 
 
+def _detections(boxes: Array, scores: Array, labels: Array, low: float, threshold: float, size: int) -> list[Array]:
+    kept = nms_by_loop(boxes, jnp.where(scores > low, scores, -jnp.inf), labels, threshold, size)
+    return [boxes[kept], labels[kept], jnp.where(kept >= 0, scores[kept], 0)]
+
+
+def multiclass_nms(scores: Array, boxes: Array, top_k: int, size: int) -> list[Array]:
+    """Only right if the `top_k` best scores fill the result."""
+    best, pairs = lax.top_k(scores.ravel(), top_k)
+    rows, labels = jnp.divmod(pairs, scores.shape[1])
+    return _detections(boxes[rows], best, labels, 0.001, 0.7, size)
+
+
+def _best_boxes(deltas: Array, scores: Array, anchors: Array, image_size: tuple[int, int], k: int) -> list[Array]:
+    """Boxes, scores and labels of one level's top k."""
+    best, pairs = lax.top_k(scores.ravel(), min(k, scores.size))
+    rows, labels = jnp.divmod(pairs, scores.size // len(scores))
+    (shift, growth), (low, high) = jnp.split(deltas[rows], 2, 1), jnp.split(anchors[rows], 2, 1)
+    centre = (low + high) / 2 + shift * (high - low)
+    half = (high - low) / 2 * jnp.exp(jnp.minimum(growth, jnp.log(1000 / 16)))
+    return [jnp.clip(jnp.hstack([centre - half, centre + half]), 0, jnp.array(image_size[::-1] * 2)), best, labels]
+
+
+def retinanet(
+    deltas: list[Array], logits: list[Array], anchors: list[Array], image_size: tuple[int, int]
+) -> list[Array]:
+    levels = [_best_boxes(*level, image_size, 1000) for level in zip(deltas, logits, anchors, strict=True)]
+    boxes, best, labels = map(jnp.concatenate, zip(*levels, strict=True))
+    return _detections(boxes, jax.nn.sigmoid(best.astype(jnp.float32)), labels, 0.05, 0.5, 100)
+
+
+def proposals(
+    deltas: list[Array], logits: list[Array], anchors: list[Array], image_size: tuple[int, int]
+) -> list[Array]:
+    levels = []
+    for level in zip(deltas, logits, anchors, strict=True):
+        boxes, best, _ = _best_boxes(*level, image_size, 2000)
+        kept = nms_by_matrix(boxes, best, None, 0.7, min(len(best), 1000))
+        levels.append((boxes[kept], jnp.where(kept >= 0, best[kept], -jnp.inf)))
+    boxes, scores = map(jnp.concatenate, zip(*levels, strict=True))
+    best, places = lax.top_k(scores, 1000)
+    return [boxes[places], best]
+
+
 def roi_align(features: Array, rois: Array, bins: int, scale: float, ratio: int) -> Array:
     """One gather of every sample's corners. It needs a fixed sampling ratio."""
     height, width, channels = features.shape

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from benchmarks.detection import box_iou, nms, roi_align
 from benchmarks.harness import Contest, Row
+from benchmarks.heads import multiclass, proposals, retinanet
 from benchmarks.streaming import arithmetic, cast, chain, patches, windows
 
 CPU_SPEEDUP, CPU_STREAMING_SPEEDUP = 3, 0.9  # for every detection row, and for every other
@@ -61,6 +62,21 @@ def _roi_variant(name: str, work: str, like: str = "roi", **options: Any) -> lis
     ]
 
 
+def _hostile_heads(values: str, work: str) -> list[Row]:
+    return [_hostile(f"{op.__name__}-{values}", work, _with(op, values)) for op in (multiclass, retinanet, proposals)]
+
+
+def _head_variants(name: str, work: str, **options: Any) -> list[Row]:
+    return [
+        _like(op.__name__, f"{op.__name__}-{name}", work, op, **options) for op in (multiclass, retinanet, proposals)
+    ]
+
+
+def _multiclass_option(**option: Any) -> Row:
+    ((key, value),) = option.items()
+    return _like("multiclass", f"multiclass-{key}", f"`{key}={value}`", multiclass, **option)
+
+
 _BF16 = {"dtype": jnp.bfloat16}
 _SMALL_SPOT, _LARGE_SPOT = {"one_spot": (600, 400, 624, 424)}, {"one_spot": (400, 200, 912, 712)}
 _STOCHASTIC, _ROW_GRADIENT = {"rounding": "stochastic"}, {"other": "row", "gradient": True}
@@ -74,6 +90,9 @@ GROUPS = {
         _target(
             "nms-batch", "16 x 5,000 boxes, labels, 100 out", 9, _with(nms, 5000, 0.5, 100, batch=16, labelled=True)
         ),
+        _target("multiclass", "32 x 8,400 x 80 scores above 0.001, IoU 0.7, 300 out", 30, _with(multiclass)),
+        _target("retinanet", "8 x 201,600 anchors x 80 logits, defaults", 90, _with(retinanet)),
+        _target("proposals", "8 x 268,569 anchors in 5 levels, defaults", 9, _with(proposals)),
         _target("roi", "8 x 512 rois, 50 x 84 x 256 float32, 7 x 7, ratio 2", 1.4, _with(roi_align)),
         _target("roi-grad", "its gradient for the features", 4, _with(roi_align, "features")),
         _target("roi-16", "`roi` in bfloat16 (torch: float16)", 2.2, _with(roi_align, **_BF16)),
@@ -99,6 +118,14 @@ GROUPS = {
         _hostile("nms-chain", "12,000 boxes, each over the next", _with(nms, 12_000, pitch=0.25, equal_scores=True)),
         _hostile("nms-apart-1k", "1,000 boxes, none overlapping", _with(nms, 1000, pitch=2)),
         _hostile("nms-apart-100k", "100,000 boxes, none overlapping", _with(nms, 100_000, pitch=2)),
+        *_hostile_heads("untrained", "an untrained head: every score passes"),
+        *_hostile_heads("equal", "every score equal"),
+        *_hostile_heads("rising", "each score above the last"),
+        _hostile(
+            "multiclass-spot",
+            "untrained, and boxes on one spot: all 672,000 pairs are needed",
+            _with(multiclass, "untrained", one_spot=True),
+        ),
         _hostile("roi-spot", "every roi on one 24-pixel spot", _with(roi_align, **_SMALL_SPOT)),
         _hostile("roi-spot-grad", "its gradient", _with(roi_align, "features", **_SMALL_SPOT)),
         _hostile("roi-large", "every roi on one 512-pixel spot", _with(roi_align, **_LARGE_SPOT)),
@@ -121,6 +148,22 @@ GROUPS = {
         *_roi_variant("half", "float16", "roi-16", dtype=jnp.float16),
         *_roi_variant("16-odd", "bfloat16, 255 channels", "roi-16", channels=255, **_BF16),
         *_roi_variant("16-nchw", 'bfloat16, `layout="NCHW"`', "roi-16", layout="NCHW", **_BF16),
+    ],
+    "head-variants": [
+        *_head_variants("one", "batch 1", batch=1),
+        *_head_variants("16", "bfloat16", dtype="bfloat16"),
+        *_head_variants("64", "float64", dtype="float64"),
+        _like("retinanet", "retinanet-half", "float16", retinanet, dtype="float16"),
+        _like("retinanet", "retinanet-16-untrained", "bfloat16, untrained", retinanet, "untrained", dtype="bfloat16"),
+        _like("retinanet", "retinanet-odd", "odd levels, 79 classes", retinanet, odd=True),
+        _like("retinanet", "retinanet-all", "`pre_nms_top_k=None`", retinanet, pre_nms_top_k=None),
+        _like("proposals", "proposals-odd", "odd levels", proposals, odd=True),
+        _like("multiclass", "multiclass-odd", "8,399 x 79, unaligned", multiclass, n=8399, classes=79, unaligned=True),
+        _like("multiclass", "multiclass-many", "2,048 x 100 x 80, 20 out", multiclass, lists=64, n=100, max_output=20),
+        _multiclass_option(best_class_only=True),
+        _multiclass_option(background_class=0),
+        _multiclass_option(class_agnostic=True),
+        _multiclass_option(pre_nms_top_k_per_class=50),
     ],
     "streaming-variants": [
         _cast_variant("odd", "float32", "bfloat16", side=16_383),

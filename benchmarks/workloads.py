@@ -1,6 +1,11 @@
 """Benchmark inputs. Boxes cluster on objects as a detector's do, because suppression's cost depends on that."""
 
+from collections.abc import Sequence
+from functools import lru_cache
+
 import numpy as np
+
+import jax_ops as jo
 
 HEIGHT, WIDTH = 800, 1344
 STRIDE = 16  # of the feature map that regions are pooled from
@@ -36,3 +41,42 @@ def lattice(n: int, pitch: float) -> np.ndarray:
     row, column = np.divmod(np.arange(n), 1000)
     origin = np.stack([column * pitch, row * 2 * (pitch > 0)], -1)
     return np.hstack([origin, origin + 1]).astype(np.float32)
+
+
+def class_table(batch: int, n: int) -> tuple[np.ndarray, np.ndarray]:
+    """A YOLO head's boxes and scores `[batch, n, CLASSES]`, of which about 1% are above 0.001."""
+    boxes, scores, labels = detections(batch, n)
+    table = np.exp(np.random.default_rng(1).standard_normal((batch, n, CLASSES), np.float32) * 1.5 - 11.5)
+    np.put_along_axis(table, labels[..., None], scores[..., None] ** 4, -1)
+    return boxes, table
+
+
+def pyramid(strides: Sequence[int], octaves: int, cells: int) -> list[np.ndarray]:
+    """Anchors for each stride, in three ratios and `octaves` sizes from `cells` strides up."""
+    levels = []
+    for stride in strides:
+        shape = -(-HEIGHT // stride), -(-WIDTH // stride)
+        sizes = [cells * stride * 2 ** (i / octaves) for i in range(octaves)]
+        levels.append(np.asarray(jo.generate_anchors(shape, stride, sizes, (0.5, 1, 2), offset=0.5)))
+    return levels
+
+
+@lru_cache(maxsize=2)
+def anchored_head(batch: int, classes: int) -> tuple[list[np.ndarray], ...]:
+    """Deltas, logits and anchors for each level of a RetinaNet, or with one class of a proposal network. Anchors score
+    by their overlap with 30 objects, and those that overlap well point at them."""
+    rng = np.random.default_rng(0)
+    levels = pyramid((8, 16, 32, 64, 128), 3, 4) if classes > 1 else pyramid((4, 8, 16, 32, 64), 1, 8)
+    truths, labels = np.stack([objects(rng, 30) for _ in range(batch)]), rng.integers(classes, size=(batch, 30))
+    deltas, logits = [], []
+    for anchors in levels:
+        iou = jo.box_iou(anchors, truths)
+        nearest, overlap = np.asarray(iou.argmax(-1))[..., None], np.asarray(iou.max(-1))[..., None]
+        noise = rng.standard_normal((batch, len(anchors), classes), np.float32)
+        noise -= 7
+        label = np.take_along_axis(labels[..., None], nearest, 1)
+        np.put_along_axis(noise, label, np.take_along_axis(noise, label, -1) + 11 * overlap, -1)
+        aim = np.asarray(jo.encode_boxes(np.take_along_axis(truths, nearest, 1), anchors))
+        deltas.append(aim * (overlap > 0.3) + 0.1 * rng.standard_normal(aim.shape, np.float32))
+        logits.append(noise)
+    return deltas, logits, levels

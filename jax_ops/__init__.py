@@ -5,8 +5,13 @@ The names in `__all__` are the whole public API. Submodules are private and may 
 
 from jax_ops.core.library import kernels
 from jax_ops.core.options import options
+from jax_ops.detection.anchored import generate_proposals, retinanet_detection_output
+from jax_ops.detection.anchors import generate_anchors
 from jax_ops.detection.boxes import convert_boxes
+from jax_ops.detection.coder import clip_boxes, decode_boxes, encode_boxes
+from jax_ops.detection.detections import Detections
 from jax_ops.detection.iou import box_iou
+from jax_ops.detection.multiclass import multiclass_nms
 from jax_ops.detection.nms import Selection, nms
 from jax_ops.detection.roi_align import roi_align
 from jax_ops.detection.take import take_valid
@@ -18,6 +23,7 @@ from jax_ops.strided.view import View, view
 __version__ = "0.1.0"
 
 __all__ = [
+    "Detections",
     "Selection",
     "View",
     "add",
@@ -25,13 +31,20 @@ __all__ = [
     "as_strided_add",
     "box_iou",
     "cast",
+    "clip_boxes",
     "convert_boxes",
+    "decode_boxes",
     "divide",
+    "encode_boxes",
     "fold",
+    "generate_anchors",
+    "generate_proposals",
     "kernels",
+    "multiclass_nms",
     "multiply",
     "nms",
     "options",
+    "retinanet_detection_output",
     "roi_align",
     "subtract",
     "take_valid",

@@ -39,6 +39,16 @@ def _two_sets(rng, n, m):
     return boxes[:n], boxes[n:]
 
 
+def _head(rng, n, *classes):
+    """Deltas, scores, anchors and an image size."""
+    size = rng.uniform(200, 400, 2).astype(np.float32)
+    return normal(rng, n, 4) / 4, normal(rng, n, *classes), clustered_boxes(rng, n), size
+
+
+def _two_levels(x, axis):
+    return jnp.split(x, [x.shape[axis] // 3], axis)
+
+
 def _complex(rng, *shape):
     return normal(rng, *shape, dtype=np.complex64)
 
@@ -140,6 +150,55 @@ CASES = [
         ),
         differentiable=False,
     ),
+    Case(
+        "multiclass_nms",
+        "plain",
+        lambda boxes, scores, threshold: jo.multiclass_nms(boxes, scores, threshold, max_output=6),
+        lambda rng, n: (clustered_boxes(rng, n), normal(rng, n, 3), _scalar(rng, 0.4, 0.7)),
+    ),
+    Case(
+        "multiclass_nms",
+        "options",
+        lambda boxes, scores, valid, low: jo.multiclass_nms(
+            boxes,
+            scores,
+            0.6,
+            max_output=6,
+            score_threshold=low,
+            valid=valid,
+            pre_nms_top_k=8,
+            pre_nms_top_k_per_class=2,
+            background_class=1,
+            from_logits=True,
+        ),
+        lambda rng, n: (clustered_boxes(rng, n, 4), normal(rng, n, 4), rng.random(n) < 0.9, _scalar(rng, 0.1, 0.5)),
+    ),
+    Case(
+        "retinanet_detection_output",
+        "levels",
+        lambda deltas, scores, anchors, size, scale: jo.retinanet_detection_output(
+            deltas, _two_levels(scores, -2), anchors, size, image_scale=scale, pre_nms_top_k=4, max_output=6
+        ),
+        lambda rng, n: (*_head(rng, n, 3), _scalar(rng, 0.8, 1.2)),
+    ),
+    Case(
+        "generate_proposals",
+        "levels",
+        lambda deltas, scores, anchors, size: jo.generate_proposals(
+            deltas, _two_levels(scores, -1), anchors, size, pre_nms_top_k=2, max_output=6
+        ),
+        _head,
+        differentiable=False,
+    ),
+    Case("encode_boxes", "rows", jo.encode_boxes, lambda rng, n: _two_sets(rng, n, n), kernels=0),
+    Case(
+        "decode_boxes",
+        "limited",
+        lambda deltas, anchors, limit: jo.decode_boxes(deltas, anchors, weights=(2, 2, 3, 3), max_log_scale=limit),
+        lambda rng, n: (normal(rng, n, 4), clustered_boxes(rng, n), _scalar(rng, 0.1, 0.5)),
+        kernels=0,
+    ),
+    Case("clip_boxes", "sizes", jo.clip_boxes, lambda rng, n: _head(rng, n)[2:], kernels=0),
     Case("box_iou", "iou", jo.box_iou, lambda rng, n: _two_sets(rng, n, 3)),
     Case("box_iou", "giou", lambda a, b: jo.box_iou(a, b, kind="giou"), lambda rng, n: _two_sets(rng, 3, n)),
     Case(

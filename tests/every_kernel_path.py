@@ -35,6 +35,33 @@ def nms():
     yield "two merge passes", jo.nms(clustered_boxes(rng, 8200, dtype=float), normal(rng, 8200), 0.5, max_output=5)
 
 
+def _head(batch, sizes, classes, dtype):
+    """Deltas, scores and anchors. The boxes crowd on a few objects, so that few are kept and waves follow."""
+    deltas = [spoil(rng, normal(rng, batch, n, 4) / 50, 0.01).astype(dtype) for n in sizes]
+    scores = [spoil(rng, normal(rng, batch, n, classes), 0.01).astype(dtype) for n in sizes]
+    return deltas, scores, [clustered_boxes(rng, n, per_object=max(n // 3, 1)) for n in sizes]
+
+
+def heads():
+    for dtype in map(jnp.dtype, chosen("float16", "bfloat16", "float32", "float64")):
+        # Teams with chunk maxima, lone large blocks, and small blocks.
+        for batch, sizes, classes, k in [(2, (4801, 0, 99), 7, 20), (70, (67,), 3, 150), (3, (9, 4), 3, 5)]:
+            arrays = _head(batch, sizes, classes, dtype)
+            yield (dtype, batch, "retinanet"), jo.retinanet_detection_output(*arrays, (400, 400), pre_nms_top_k=k)
+        deltas, scores, anchors = _head(1, (2100, 700), 1, dtype)
+        for k in (700, None):
+            found = jo.generate_proposals(deltas, [x[..., 0] for x in scores], anchors, (300, 300), pre_nms_top_k=k)
+            yield (dtype, k, "proposals"), found
+        (deltas,), (scores,), anchors = _head(1, (300_001,), 1, dtype)
+        scores[:, 1024:1224] += 9  # in one block's part, so that it must be searched again
+        yield (dtype, "parts"), jo.generate_proposals(deltas, scores[..., 0], anchors, (300, 300), pre_nms_top_k=200)
+        _, (scores,), (boxes,) = _head(2, (4801,), 7, dtype)
+        boxes, valid = np.stack([boxes, boxes]), rng.random((2, 4801)) < 0.2
+        quotas = {"pre_nms_top_k": 1500, "pre_nms_top_k_per_class": 250, "eta": 0.9}
+        for options in [quotas, {"valid": valid, "background_class": 2}, {"valid": valid, "best_class_only": True}]:
+            yield (dtype, *options), jo.multiclass_nms(boxes, scores, 0.6, **options)
+
+
 def box_iou():
     for dtype, kind, (n, m) in itertools.product(chosen("float32", "float64"), ["iou", "ciou"], [(600, 3), (35, 300)]):
         a, b = (spoil(rng, clustered_boxes(rng, 2, size)).astype(dtype) for size in (n, m))
@@ -131,7 +158,7 @@ if __name__ == "__main__":
     if jax.default_backend() != "gpu":
         print("JAX sees no GPU, so this runs the CPU kernels.")
     with jax.enable_x64(True):
-        ops = {op.__name__: op for op in (nms, box_iou, roi_align, cast, layouts, broadcasts, windows)}
+        ops = {op.__name__: op for op in (nms, heads, box_iou, roi_align, cast, layouts, broadcasts, windows)}
         for op in chosen(*ops):
             for setting, result in ops[op]():
                 jax.block_until_ready(result)

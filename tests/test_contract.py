@@ -37,6 +37,10 @@ def kernel_calls(function, *args):
     return jax.jit(function).lower(*args).compile().as_text().count('custom_call_target="jax_ops_')
 
 
+def floating_leaves(tree):
+    return [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.inexact)]
+
+
 def of_floats(function, args):
     """`function` of its floating arguments alone, and those."""
     places = [i for i, x in enumerate(args) if jnp.issubdtype(x.dtype, jnp.inexact)]
@@ -53,10 +57,13 @@ def with_gradients(function):
 
     def run(*args):
         narrowed, floats = of_floats(function, args)
-        result, pull = jax.vjp(narrowed, *floats)
-        if not isinstance(result, jax.Array):
-            return result, ()
-        return result, pull(result * 0.5 + 1)
+
+        def split(*floats):
+            result = narrowed(*floats)
+            return floating_leaves(result), result
+
+        leaves, pull, result = jax.vjp(split, *floats, has_aux=True)
+        return result, pull([x * 0.5 + 1 for x in leaves]) if leaves else ()
 
     return run
 
@@ -67,7 +74,7 @@ def cpu_mesh(shape, names, kind):
 
 def test_every_public_op_has_a_row():
     functions = {name for name in jo.__all__ if inspect.isfunction(getattr(jo, name))}
-    assert {case.op for case in CASES} == functions - {"kernels", "options"}
+    assert {case.op for case in CASES} == functions - {"generate_anchors", "kernels", "options"}  # these take no arrays
 
 
 def test_every_kernel_is_reached_by_a_row(rng):
@@ -155,7 +162,8 @@ def test_stays_sharded_under_jit(case, rng, kind, mesh_shape):
     placed = jax.device_put(args, sharding)
     result = run(*placed)
     assert_close(result, run(*args))
-    assert all(leaf.sharding.is_equivalent_to(sharding, leaf.ndim) for leaf in jax.tree.leaves(result))
+    moved = [gradient for gradient in result[1] if gradient.any()]  # XLA replicates a constant 0
+    assert all(leaf.sharding.is_equivalent_to(sharding, leaf.ndim) for leaf in jax.tree.leaves((result[0], moved)))
     assert not COLLECTIVES.search(run.lower(*placed).compile().as_text())
 
 
@@ -213,7 +221,8 @@ def test_gradients_to_second_order(case, device, rng, x64):
     args = [x.astype(np.promote_types(x.dtype, float)) if x.dtype.kind in "fc" else x for x in case.batch(rng, 2, n=3)]
     narrowed, floats = of_floats(case.call, args)
     if case.differentiable:
-        check_grads(jax.jit(narrowed), floats, order=2, modes=["fwd", "rev"], eps=1e-6, atol=1e-5, rtol=1e-5)
+        smooth = jax.jit(lambda *floats: floating_leaves(narrowed(*floats)))
+        check_grads(smooth, floats, order=2, modes=["fwd", "rev"], eps=1e-6, atol=1e-5, rtol=1e-5)
         return
 
     def loss(*floats):  # a selection is a constant, so only the second factor is differentiated
@@ -282,5 +291,5 @@ def test_other_platforms_are_refused(case, rng):
 def test_a_wrong_shape_names_the_op(case, rng):
     args = case.batch(rng, 2)
     args[0] = np.concatenate([args[0], args[0]], axis=0 if len(args) > 1 else -1)
-    with pytest.raises(ValueError, match=rf"^{case.op}: \w+ must .*, got [(\d]"):
+    with pytest.raises(ValueError, match=rf"^{case.op}: [\w\[\]]+ must .*, got [(\d]"):
         case.call(*args)

@@ -52,12 +52,13 @@ class Call {
     return Has(operand) ? Input<T>(operand, core) : Operand<T>{};
   }
 
-  // An operand of type A or of either 16-bit format.
+  // An operand of type A or of a narrower floating type, from 16 bits up.
   template <typename A>
   FloatOperand<A> FloatInput(int operand, const Shape& core) const {
-    const auto as = [](auto typed, Format format) { return FloatOperand<A>{typed.data, typed.offset, format}; };
+    const auto as = [](auto typed, Format format) { return FloatOperand<A>{{typed.data, format}, typed.offset}; };
     if (InputType(operand) == ffi::F16) return as(Input<Float16>(operand, core), Format::kFloat16);
     if (InputType(operand) == ffi::BF16) return as(Input<BFloat16>(operand, core), Format::kBFloat16);
+    if (InputType(operand) == ffi::F32 && sizeof(A) > 4) return as(Input<float>(operand, core), Format::kFloat32);
     return as(Input<A>(operand, core), Format::kWide);
   }
 

@@ -1,6 +1,7 @@
 // Every kernel, declared once. Registration on both platforms, dtype dispatch, `jax_ops.kernels()` and the
 // error for an unsupported dtype all read this list.
 #include "xla_ffi/detection/box_iou.h"
+#include "xla_ffi/detection/head.h"
 #include "xla_ffi/detection/nms.h"
 #include "xla_ffi/detection/roi_align.h"
 #include "xla_ffi/elementwise/arithmetic.h"
@@ -22,6 +23,9 @@ std::vector<Kernel> Registry() {
       Declare<OverlapAddHandler>("as_strided_add", AllTypes()),
       Declare<BoxIouHandler>("box_iou", BoxTypes()),
       Declare<NmsHandler>("nms", FloatTypes()),
+      Declare<HeadHandler<MulticlassNmsOperands>>("multiclass_nms", FloatTypes()),
+      Declare<HeadHandler<RetinaNetOperands>>("retinanet_detection_output", FloatTypes()),
+      Declare<HeadHandler<ProposalOperands>>("generate_proposals", FloatTypes()),
       Declare<RoiPoolHandler>("roi_align", FloatTypes()),
       Declare<RoiSpreadHandler>("roi_align_grad_features", FloatTypes()),
       Declare<RoiEdgesHandler>("roi_align_grad_rois", FloatTypes()),

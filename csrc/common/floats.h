@@ -6,29 +6,44 @@
 
 namespace jo {
 
-enum class Format { kFloat16, kBFloat16, kWide };
+// kWide is the type that the values are read as. So kFloat32 occurs only where that is double.
+enum class Format { kFloat16, kBFloat16, kFloat32, kWide };
 
 template <typename A>
 struct Floats {
   const void* data;
   Format format;
 
+  // Calls `use` with the data as a pointer to its own type.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
+  template <typename Use>
+  JO_HOST_DEVICE auto Visit(const Use& use) const {
+    if (format == Format::kWide) return use(static_cast<const A*>(data));
+    if constexpr (sizeof(A) > sizeof(float)) {
+      if (format == Format::kFloat32) return use(static_cast<const float*>(data));
+    }
+    if (format == Format::kFloat16) return use(static_cast<const Float16*>(data));
+    return use(static_cast<const BFloat16*>(data));
+  }
+
+  JO_HOST_DEVICE int width() const {
+    return format == Format::kWide ? sizeof(A) : format == Format::kFloat32 ? sizeof(float) : sizeof(Float16);
+  }
+
   JO_HOST_DEVICE A operator[](int64_t i) const {
-    if (format == Format::kWide) return static_cast<const A*>(data)[i];
-    const uint16_t bits = static_cast<const uint16_t*>(data)[i];
-    return format == Format::kFloat16 ? Widen(Float16{bits}) : Widen(BFloat16{bits});
+    return Visit([i](const auto* values) { return A{Widen(values[i])}; });
   }
 };
 
 template <typename A>
 struct FloatOperand {
-  const void* data;
+  Floats<A> whole;
   BatchMap offset;
-  Format format;
 
   JO_HOST_DEVICE Floats<A> operator[](int item) const {
-    const int64_t width = format == Format::kWide ? sizeof(A) : sizeof(uint16_t);
-    return {static_cast<const char*>(data) + offset(item) * width, format};
+    return {static_cast<const char*>(whole.data) + offset(item) * whole.width(), whole.format};
   }
 };
 

@@ -9,6 +9,9 @@
 
 namespace jo {
 
+// The lanes before lane `n`, for any n.
+__device__ inline uint32_t LowBits(int n) { return n >= kWarpSize ? kAllLanes : (1u << max(n, 0)) - 1; }
+
 // Teams are runs of `size` blocks. With `size > 1` the launch must be cooperative.
 class Team {
  public:

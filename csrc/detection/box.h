@@ -2,7 +2,7 @@
 // platforms at a threshold would change which boxes survive.
 #pragma once
 
-#include "csrc/common/numeric.h"
+#include "csrc/common/floats.h"
 
 namespace jo {
 
@@ -11,15 +11,22 @@ template <typename T>
 struct Box {
   T x1, y1, x2, y2;
 
-  template <typename Array>
-  JO_HOST_DEVICE static Box At(const Array& boxes, int64_t index) {
-    return {boxes[4 * index], boxes[4 * index + 1], boxes[4 * index + 2], boxes[4 * index + 3]};
+  template <typename Stored>
+  JO_HOST_DEVICE static Box At(const Stored* boxes, int64_t index) {
+    const Stored* corners = boxes + 4 * index;
+    return {Widen(corners[0]), Widen(corners[1]), Widen(corners[2]), Widen(corners[3])};
   }
 
   JO_HOST_DEVICE T Width(T offset) const { return x2 - x1 + offset; }
   JO_HOST_DEVICE T Height(T offset) const { return y2 - y1 + offset; }
   JO_HOST_DEVICE T Area(T offset) const { return Width(offset) * Height(offset); }
 };
+
+// The format is tested once, so that the four loads overlap.
+template <typename T>
+JO_HOST_DEVICE Box<T> ReadBox(const Floats<T>& boxes, int64_t index) {
+  return boxes.Visit([index](const auto* stored) { return Box<T>::At(stored, index); });
+}
 
 // For shared memory, where a box is then one load.
 template <typename T>

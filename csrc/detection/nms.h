@@ -47,10 +47,7 @@ class NmsCandidates {
     return passes && (!valid_ || valid_[index]) ? RankKey<T>::Of(score, index) : RankKey<T>::Dropped(index);
   }
 
-  JO_HOST_DEVICE Box<T> BoxAt(int index) const {
-    if (boxes_.format == Format::kWide) return Box<T>::At(static_cast<const T*>(boxes_.data), index);  // loads overlap
-    return Box<T>::At(boxes_, index);
-  }
+  JO_HOST_DEVICE Box<T> BoxAt(int index) const { return ReadBox(boxes_, index); }
 
   JO_HOST_DEVICE bool labelled() const { return labels32_ || labels64_; }
   JO_HOST_DEVICE int64_t LabelAt(int index) const {

@@ -1,7 +1,8 @@
 // Greedy suppression inside a running kernel, by a team of blocks.
 // Strategy: rounds. Each takes the best candidates still alive, at most one a thread. The team fills a bit
 //   mask of which would suppress which; every block solves it for itself, which is cheaper than passing the
-//   answer on; then the team strikes out every later candidate that the newly kept boxes suppress.
+//   answer on; then the team strikes out every later candidate that the newly kept boxes suppress. Labels are
+//   compared first, 32 at a time, which leaves little geometry where there are many.
 // Bound: the latency of a round, with its two barriers, while few boxes are kept; otherwise arithmetic,
 //   candidates x kept boxes over the whole team. Memory is linear.
 // Determinism: the only atomics set bits.
@@ -11,28 +12,27 @@
 #include <cuda/std/limits>
 
 #include "csrc/common/team.cuh"
-#include "csrc/detection/rank.h"
 #include "csrc/detection/suppress.h"
 
 namespace jo {
 
-// The mask is a triangle of tiles, each 32 candidates by 32 earlier ones.
-JO_HOST_DEVICE constexpr int MaskTiles(int groups) { return groups * (groups + 1) / 2; }
-inline constexpr int kMaskTileBytes = kWarpSize * sizeof(uint32_t);
-
 // What a team shares in global memory.
-template <typename T>
 struct SuppressionMemory {
-  const RankKey<T>* ranked;
-  uint32_t* struck;  // a bit for each ranked candidate, all clear at the start
+  uint32_t* struck;  // a bit for each ranked candidate, set at the start if it takes no part
   void* work;        // room for the mask of `round_size` candidates, and for two T a candidate
   int round_size;    // a multiple of 32, at most one a thread
 };
 
-// `Source` has `BoxAt(index)` and `LabelAt(index)`.
+__device__ inline void StrikeOut(uint32_t* struck, int position) {
+  atomicOr(struck + position / kWarpSize, 1u << position % kWarpSize);
+}
+
+// `Source` has `IndexAt(position)` for the candidates in rank order, `BoxAt(index)`, `LabelAt(index)` and `labelled()`.
 template <typename T, int kThreads, typename Source>
 class TeamSuppression {
   static constexpr int kWarps = kThreads / kWarpSize;
+  static constexpr int kSlices = 8;
+  static constexpr int kFewSuspects = 6;  // up to this many are quicker to test exactly than to rule out
   using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
 
  public:
@@ -41,13 +41,14 @@ class TeamSuppression {
     AlignedBox<T> boxes[kThreads];
     alignas(16) T bounds[kThreads];
     int64_t labels[kThreads];
+    alignas(16) uint32_t slices[kWarps][kSlices];  // for each group of slots, each bit of their labels' digests
     int positions[kThreads + kWarps];
     alignas(16) uint32_t votes[2][kWarps];
     typename Scan::TempStorage scan;
   };
 
   __device__ TeamSuppression(Team& team, Shared& shared, const Source& source, const SuppressionRule<T>& rule,
-                             const SuppressionMemory<T>& memory)
+                             const SuppressionMemory& memory)
       : team_(team), shared_(shared), source_(source), rule_(rule), memory_(memory) {}
 
   // Writes the indices of the kept candidates and returns their number.
@@ -62,8 +63,9 @@ class TeamSuppression {
 
       const bool present = threadIdx.x < size;
       const int position = present ? Position(threadIdx.x) : 0;
-      const int32_t index = memory_.ranked[position].index;
+      const int32_t index = source_.IndexAt(position);
       Put(threadIdx.x, CandidateAt(index));
+      SliceLabels();
       __syncthreads();
       if (!adaptive) FillMask(size);
       team_.Sync();
@@ -77,6 +79,8 @@ class TeamSuppression {
       if (total == rule_.max_output || cursor == count) break;
       __syncthreads();
       if (kept) Put(slot, mine);
+      __syncthreads();
+      SliceLabels();
 
       // Each block strikes in its own share of what is left.
       const int share = CeilDiv(count - cursor, team_.size());
@@ -108,7 +112,6 @@ class TeamSuppression {
 
   __device__ static int Lane() { return threadIdx.x % kWarpSize; }
   __device__ static int Warp() { return threadIdx.x / kWarpSize; }
-  __device__ static uint32_t LowBits(int n) { return n >= kWarpSize ? kAllLanes : (1u << Max(n, 0)) - 1; }
 
   // Padded, since Gather's threads write up to 32 slots apart.
   __device__ int& Position(int slot) const { return shared_.positions[slot + slot / kWarpSize]; }
@@ -118,6 +121,30 @@ class TeamSuppression {
     shared_.labels[slot] = candidate.label;
   }
   __device__ Candidate Get(int slot) const { return {shared_.boxes[slot], shared_.bounds[slot], shared_.labels[slot]}; }
+
+  __device__ static uint32_t Digest(int64_t label) {
+    const uint32_t half = label ^ label >> 16;
+    return half ^ half >> kSlices;
+  }
+
+  __device__ void SliceLabels() const {
+    if (!source_.labelled()) return;
+    const uint32_t digest = Digest(shared_.labels[threadIdx.x]);
+#pragma unroll
+    for (int bit = 0; bit < kSlices; ++bit) {
+      const uint32_t slice = __ballot_sync(kAllLanes, digest >> bit & 1);
+      if (Lane() == bit) shared_.slices[Warp()][bit] = slice;
+    }
+  }
+
+  // The slots of a group that may have this label.
+  __device__ uint32_t LikeLabelled(int64_t label, int group) const {
+    const uint32_t digest = Digest(label);
+    uint32_t differ = 0;
+#pragma unroll
+    for (int bit = 0; bit < kSlices; ++bit) differ |= shared_.slices[group][bit] ^ -(digest >> bit & 1);
+    return ~differ;
+  }
 
   // IoU > t means shared area > t / (1 + t) * (area a + area b). A box's bound is its part of the right side,
   // made a little smaller than any rounding could, so that pairs are ruled out with no division. A NaN rules nothing
@@ -136,20 +163,27 @@ class TeamSuppression {
     return Iou<T>(box, box.Area(rule_.offset), other, other.Area(rule_.offset), rule_.offset);
   }
 
-  // Of the slots `among` in a group of 32, those whose box would suppress `candidate`.
-  template <bool kAnyWillDo>
-  __device__ uint32_t Suppressors(const Candidate& candidate, int group, uint32_t among) const {
-    const int first = group * kWarpSize;
-    uint32_t suspects = 0;
+  // The slots of a group whose box overlaps `candidate` so much that it may suppress it.
+  __device__ uint32_t Overlapping(const Candidate& candidate, int group) const {
+    uint32_t slots = 0;
 #pragma unroll
     for (int i = 0; i < kWarpSize; ++i) {
-      const AlignedBox<T> other = shared_.boxes[first + i];
+      const AlignedBox<T> other = shared_.boxes[group * kWarpSize + i];
       const Box<T> shared = Intersect<T>(candidate.box, other);
       const T area = Max(shared.Width(rule_.offset), T(0)) * shared.Height(rule_.offset);
-      if (!(area <= candidate.bound + shared_.bounds[first + i])) suspects |= 1u << i;
+      if (!(area <= candidate.bound + shared_.bounds[group * kWarpSize + i])) slots |= 1u << i;
     }
+    return slots;
+  }
+
+  // Of the slots `suspects` in a group of 32, those whose box would suppress `candidate`. The whole warp calls it.
+  template <bool kAnyWillDo>
+  __device__ uint32_t Suppressors(const Candidate& candidate, int group, uint32_t suspects) const {
+    const int first = group * kWarpSize;
+    if (source_.labelled()) suspects &= LikeLabelled(candidate.label, group);
+    if (__any_sync(kAllLanes, __popc(suspects) > kFewSuspects)) suspects &= Overlapping(candidate, group);
     uint32_t found = 0;
-    for (suspects &= among; suspects && !(kAnyWillDo && found); suspects &= suspects - 1) {
+    for (; suspects && !(kAnyWillDo && found); suspects &= suspects - 1) {
       const int i = __ffs(suspects) - 1;
       if (shared_.labels[first + i] == candidate.label && IouWith(candidate.box, first + i) > rule_.threshold) {
         found |= 1u << i;
@@ -161,11 +195,13 @@ class TeamSuppression {
   // Lists the first `limit` candidates of [begin, end) that are alive, moves `begin` past them and returns
   // their number.
   __device__ int Gather(int& begin, int end, int limit) const {
+    // A thread lists its candidates one by one, so it takes as few as will cover the range.
+    const int width = 1 << (32 - __clz(Min<unsigned>(end - begin + kWarpSize, kThreads * kWarpSize - 1) / kThreads));
     int found = 0;
-    for (int first = begin / kWarpSize; first * kWarpSize < end && found < limit; first += kThreads) {
-      const int word = first + threadIdx.x, base = word * kWarpSize;
-      uint32_t alive = LowBits(end - base) & ~LowBits(begin - base);
-      if (alive) alive &= ~__ldcg(memory_.struck + word);
+    for (int first = begin & -width; first < end && found < limit; first += kThreads * width) {
+      const int base = first + threadIdx.x * width;
+      uint32_t alive = LowBits(Min(end - base, width)) & ~LowBits(begin - base);
+      if (alive) alive &= ~__ldcg(memory_.struck + base / kWarpSize) >> base % kWarpSize;
       int slot, more;
       Scan(shared_.scan).ExclusiveSum(__popc(alive), slot, more);
       for (slot += found; alive && slot < limit; alive &= alive - 1) Position(slot++) = base + __ffs(alive) - 1;
@@ -192,11 +228,12 @@ class TeamSuppression {
   // Whether this thread's candidate is kept. Repeats "kept unless a kept one suppresses it" until nothing
   // changes. Each sweep settles at least one more warp, and a handful usually settle all.
   __device__ bool SolveMask(bool present) const {
+    const uint32_t* row = &MaskWord(MaskTiles(Warp()));
+    const int earlier = present ? Warp() : 0;
+    const uint32_t in_warp = present ? __ldcg(row + Warp() * kWarpSize) : 0;
     uint32_t suppressors[kWarps];
 #pragma unroll
-    for (int w = 0; w < kWarps; ++w)
-      suppressors[w] = present && w < Warp() ? __ldcg(&MaskWord(MaskTiles(Warp()) + w)) : 0;
-    const uint32_t in_warp = present ? __ldcg(&MaskWord(MaskTiles(Warp()) + Warp())) : 0;
+    for (int w = 0; w < kWarps; ++w) suppressors[w] = w < earlier ? __ldcg(row + w * kWarpSize) : 0;
 
     uint32_t kept = 0;
     bool free = present;
@@ -210,13 +247,12 @@ class TeamSuppression {
       if (!__syncthreads_or(kept != before)) return kept >> Lane() & 1;
       uint32_t hits = 0;
 #pragma unroll
-      for (int w = 0; w < kWarps; ++w) hits |= suppressors[w] & shared_.votes[side][w];
+      for (int w = 0; w < kWarps; ++w) {
+        if (w % 8 == 0 && w >= earlier) break;
+        hits |= suppressors[w] & shared_.votes[side][w];
+      }
       free = present && !hits;
     }
-  }
-
-  __device__ void StrikeOut(int position) const {
-    atomicOr(memory_.struck + position / kWarpSize, 1u << position % kWarpSize);
   }
 
   // A warp takes 32 targets. When they are few, several warps split the kept boxes between them.
@@ -226,12 +262,12 @@ class TeamSuppression {
     if (split >= splits || split * kWarpSize >= kept) return;
     const int slot = Warp() % groups * kWarpSize + Lane();
     const int position = Position(Min(slot, targets - 1));
-    const Candidate target = CandidateAt(memory_.ranked[position].index);
+    const Candidate target = CandidateAt(source_.IndexAt(position));
     bool lost = false;
     for (int group = split; group * kWarpSize < kept && !__all_sync(kAllLanes, lost); group += splits) {
       lost |= Suppressors<true>(target, group, lost ? 0 : LowBits(kept - group * kWarpSize)) != 0;
     }
-    if (lost && slot < targets) StrikeOut(position);
+    if (lost && slot < targets) StrikeOut(memory_.struck, position);
   }
 
   // With eta < 1 every kept box moves a threshold, so the mask does not apply: boxes are kept one at a time.
@@ -268,18 +304,18 @@ class TeamSuppression {
   __device__ void StrikeInTurn(int targets, int kept, bool first_round) const {
     if (threadIdx.x >= targets) return;
     const int position = Position(threadIdx.x);
-    const Candidate target = CandidateAt(memory_.ranked[position].index);
+    const Candidate target = CandidateAt(source_.IndexAt(position));
     Standing standing = StandingAt(position, first_round);
     for (int slot = 0; slot < kept && !standing.lost(); ++slot) Face(target, standing, slot);
     Standings()[position] = standing;
-    if (standing.lost()) StrikeOut(position);
+    if (standing.lost()) StrikeOut(memory_.struck, position);
   }
 
   Team& team_;
   Shared& shared_;
   const Source source_;
   const SuppressionRule<T> rule_;
-  const SuppressionMemory<T> memory_;
+  const SuppressionMemory memory_;
 };
 
 }  // namespace jo

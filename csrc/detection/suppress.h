@@ -19,4 +19,8 @@ struct SuppressionRule {
   JO_HOST_DEVICE T Decay(T current) const { return eta < 1 && current > T(0.5) ? current * eta : current; }
 };
 
+// The GPU's mask of which candidate suppresses which is a triangle of tiles, each 32 candidates by 32 earlier ones.
+JO_HOST_DEVICE constexpr int MaskTiles(int groups) { return groups * (groups + 1) / 2; }
+inline constexpr int kMaskTileBytes = 32 * sizeof(uint32_t);
+
 }  // namespace jo

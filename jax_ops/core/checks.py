@@ -35,6 +35,16 @@ class Checks:
         array = value if isinstance(value, float) else self._from_host(name, value)
         return jnp.asarray(array) if compat.jit_is_disabled() else array
 
+    def optional(self, name: str, value: Any) -> Any:
+        return None if value is None else self.array(name, value)
+
+    def concrete(self, name: str, value: Any) -> Any:
+        """A NumPy array of values that are known while tracing."""
+        for leaf in jax.tree.leaves(value):
+            if isinstance(leaf, jax.core.Tracer):
+                self.fail(TypeError, name, "be static", *_describe_dynamic(leaf))
+        return self._from_host(name, value)
+
     def _from_host(self, name: str, value: Any) -> Any:
         try:
             array = np.asarray(value)
@@ -91,6 +101,27 @@ class Checks:
         if x.shape != expected:
             self.fail(ValueError, name, f"have shape {expected} to match {reason}", x.shape, hint)
 
+    def shape_or_shared(
+        self, name: str, x: Array, batch: tuple[int, ...], core: tuple[int, ...], reason: str = "", hint: str = ""
+    ) -> None:
+        """For an operand that may leave out the batch axes."""
+        if x.shape not in (core, (*batch, *core)):
+            forms = f"{core} or {(*batch, *core)}" if batch else str(core)
+            self.fail(ValueError, name, f"have shape {forms}{' to match ' if reason else ''}{reason}", x.shape, hint)
+
+    def mask(self, name: str, x: Array, expected: tuple[int, ...], reason: str) -> None:
+        self.shape(name, x, expected, reason)
+        if x.dtype != bool:
+            self.fail(TypeError, name, "have dtype bool", x.dtype)
+
+    def vector(
+        self, name: str, x: Array, dtype: np.dtype[Any], batch: tuple[int, ...], length: int, hint: str = ""
+    ) -> Array:
+        """A few numbers, such as an image size: one set for all, or one for each batch item."""
+        self.float_dtype(**{name: x})
+        self.shape_or_shared(name, x, batch, (length,), hint=hint)
+        return x.astype(dtype)
+
     def scalar(self, name: str, x: Array, dtype: np.dtype[Any], batch: tuple[int, ...]) -> Array:
         """A threshold or scale: one for all, or one for each batch item."""
         self.float_dtype(**{name: x})
@@ -120,6 +151,14 @@ class Checks:
             self.fail(ValueError, name, f"be at least {minimum}", number)
         self.count(name, number, limit=limit)
         return number
+
+    def limit(self, name: str, value: Any) -> int | None:
+        """A static count of any size, or None for no limit."""
+        if value is None:
+            return None
+        if isinstance(value, int) and value < 0:
+            self.fail(ValueError, name, "be at least 0", value, "Pass None for no limit.")
+        return self.static(self.integer(name, value, minimum=0, limit=math.inf))
 
     def integer_tuple(self, name: str, values: Any, *, minimum: int | None = None) -> tuple[int, ...]:
         """Static integers of any size. One alone stands for a tuple of one."""

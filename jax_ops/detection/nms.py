@@ -76,9 +76,9 @@ def nms(
         _check.array("scores", scores),
         _check.array("iou_threshold", iou_threshold),
         _check.array("eta", eta),
-        None if score_threshold is None else _check.array("score_threshold", score_threshold),
+        _check.optional("score_threshold", score_threshold),
         None if labels is None else _check.integers("labels", labels),
-        None if valid is None else _check.array("valid", valid),
+        _check.optional("valid", valid),
         max_output=None if max_output is None else _check.integer("max_output", max_output, minimum=0),
         pixel_offset=_check.flag("pixel_offset", pixel_offset),
     )
@@ -102,12 +102,12 @@ def _nms(
     _check.count("the number of boxes", n)
     _check.count("the batch size", *batch)
     per_class = scores.shape[:-1] == (*batch, n)
-    for name, x in (("scores", scores), ("labels", labels), ("valid", valid)):
+    for name, x in (("scores", scores), ("labels", labels)):
         if x is not None:
-            hint = "For a score per class, pass each box's best score, and its class as labels." if per_class else ""
+            hint = "For a score per class, use multiclass_nms." if per_class else ""
             _check.shape(name, x, (*batch, n), f"boxes {boxes.shape}", hint)
-    if valid is not None and valid.dtype != bool:
-        _check.fail(TypeError, "valid", "have dtype bool", valid.dtype)
+    if valid is not None:
+        _check.mask("valid", valid, (*batch, n), f"boxes {boxes.shape}")
     dtype = _check.float_dtype(boxes=boxes, scores=scores)
     read_in_place = (jnp.float16, jnp.bfloat16) if dtype == np.float32 else ()
 

@@ -1,7 +1,11 @@
 """Gathering with padded indices."""
 
+from collections.abc import Callable
+from functools import partial
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -47,10 +51,13 @@ def _take_valid(x: Array, indices: Array, fill: Array) -> Array:
     # Narrow indices are widened before the comparison, and wide ones narrowed after it.
     indices = indices.astype(jnp.int64 if indices.dtype.itemsize == 8 else jnp.int32)
     valid = (indices >= 0) & (indices < n)
-    if n == 0:
-        x = jnp.pad(x, [(0, int(axis == len(batch))) for axis in range(x.ndim)])
-    rows = _gather(x, jnp.where(valid, indices, 0).astype(jnp.int32))
+    rows = _gather(_with_a_row(x, len(batch)), jnp.where(valid, indices, 0).astype(jnp.int32))
     return jnp.where(_over_rows(valid, rows), rows, fill.astype(x.dtype))
+
+
+def _with_a_row(x: Array, axis: int) -> Array:
+    """XLA cannot gather from nothing."""
+    return jnp.pad(x, [(0, int(a == axis)) for a in range(x.ndim)]) if x.shape[axis] == 0 else x
 
 
 def _over_rows(a: Array, rows: Array) -> Array:
@@ -75,24 +82,39 @@ def _gather(x: Array, indices: Array) -> Array:
 
 @_gather.defjvp
 def _gather_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    """The same gather, written so that its transpose is repeatable.
+    (x, indices), (tangent, _) = primals, tangents
+    return _gather(x, indices), take_repeatably(partial(take_distinct, tangent), indices)
+
+
+def take_distinct(x: Array, indices: Array) -> Array:
+    """`take_valid` for indices that repeat only as padding. `x` may have batch axes of size 1.
+
+    Its transpose is a scatter that never collides, not even between batch items that share `x`.
+    """
+    n = x.shape[indices.ndim - 1]
+    x = _mapped_like(_with_a_row(x, indices.ndim - 1), indices)
+    return _take(x, jnp.where((indices >= 0) & (indices < n), indices, x.shape[indices.ndim - 1]), "fill")
+
+
+def take_repeatably(take: Callable[[Array], Array], indices: Array) -> Array:
+    """`take(indices)`, with a transpose that is repeatable. `take` sees each index once, and must give zeros for -1.
 
     A plain gather transposes to a scatter, which adds repeated indices with atomics on the GPU. Here indices are
     sorted, only the first of each run is gathered, and a scan copies it along the run. That transposes to a sum over
-    each run, in a fixed order, and to scatters that never collide, not even between batch items that share `x`.
+    each run, in a fixed order.
     """
-    (x, indices), (tangent, _) = primals, tangents
-    if indices.shape[-1] == 0:
-        return _gather(x, indices), _take(tangent, indices, "clip")
-    axis = indices.ndim - 1
+    axis, length = indices.ndim - 1, indices.shape[-1]
+    if length == 0:
+        return take(indices)
     order = jnp.argsort(indices, axis=axis)
     ranked = jnp.take_along_axis(indices, order, axis=axis)
-    starts = jnp.diff(ranked, axis=axis, prepend=-1) != 0
-    heads = _take(_mapped_like(tangent, indices), jnp.where(starts, ranked, x.shape[axis]), "fill")
-    wide = heads.astype(jnp.float32) if heads.dtype.itemsize < 4 else heads
 
-    def carry(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
-        return left[0] | right[0], jnp.where(_over_rows(right[0], right[1]), right[1], left[1])
+    def shifted(x: Array, step: int, fill: int) -> Array:
+        widths = [(step, -step, 0) if a == axis else (0, 0, 0) for a in range(x.ndim)]
+        return jax.lax.pad(x, np.array(fill, x.dtype), widths)
 
-    _, runs = jax.lax.associative_scan(carry, (starts, wide), axis=axis)
-    return _gather(x, indices), _take(runs, jnp.argsort(order, axis=axis), "clip").astype(tangent.dtype)
+    heads = take(jnp.where(shifted(ranked, 1, -1) != ranked, ranked, -1))
+    runs = heads.astype(jnp.float32) if heads.dtype.itemsize < 4 else heads
+    for step in (2**i for i in range((length - 1).bit_length())):  # lax.associative_scan takes far longer to compile
+        runs += jnp.where(_over_rows(shifted(ranked, step, -1) == ranked, runs), shifted(runs, step, 0), 0)
+    return _take(runs, jnp.argsort(order, axis=axis), "clip").astype(heads.dtype)

@@ -47,6 +47,21 @@ def test_a_large_level_with_the_default_options(device, rng, pattern):
     check(*pyramid(rng, 1, [100_001, 2001, 77], pattern=pattern, boxes=partial(crowd, loners=30)))
 
 
+@pytest.mark.parametrize("first", [1024, 70_000, 299_801])
+def test_the_best_scores_side_by_side(device, rng, first):
+    """On the GPU they fall to one of the blocks that share the level, which keeps only a little over its share."""
+    images, anchors = pyramid(rng, 1, [300_001, 9000])
+    images["scores"][0][:, first : first + 200] += 9
+    check(images, anchors, pre_nms_top_k=200, max_output=400, iou_threshold=1.0)
+
+
+def test_scratch_is_enough_for_a_large_top_k(device, rng, x64):
+    """Lists, chunk maxima and boxes share the scratch, and these sizes leave the least to spare."""
+    for dtype, n, k in [("float64", 12_900_000, 100_000), ("float32", 280_000, 100_000), ("float16", 3400, 1000)]:
+        rows, scores = jax.numpy.ones((n, 4), "float16"), jax.numpy.arange(n, 0, -1).clip(max=2000).astype(dtype)
+        assert jo.generate_proposals(rows, scores, rows, (9, 9), pre_nms_top_k=k, min_size=0, max_output=2).count == 2
+
+
 def test_many_survivors(device, rng):
     assert check(*pyramid(rng, 1, [100_001, 2001, 77])).count[0] == 1000
 
