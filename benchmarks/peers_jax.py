@@ -53,7 +53,7 @@ def _detections(boxes: Array, scores: Array, labels: Array, low: float, threshol
 
 def multiclass_nms(scores: Array, boxes: Array, top_k: int, size: int) -> list[Array]:
     """Only right if the `top_k` best scores fill the result."""
-    best, pairs = lax.top_k(scores.ravel(), top_k)
+    best, pairs = lax.top_k(scores.ravel(), min(top_k, scores.size))
     rows, labels = jnp.divmod(pairs, scores.shape[1])
     return _detections(boxes[rows], best, labels, 0.001, 0.7, size)
 

@@ -74,7 +74,7 @@ def _head_variants(name: str, work: str, **options: Any) -> list[Row]:
 
 def _multiclass_option(**option: Any) -> Row:
     ((key, value),) = option.items()
-    return _like("multiclass", f"multiclass-{key}", f"`{key}={value}`", multiclass, **option)
+    return Row(f"multiclass-{key}", f"`{key}={value}`", lambda _: multiclass(False, **option))
 
 
 _BF16 = {"dtype": jnp.bfloat16}
@@ -159,11 +159,6 @@ GROUPS = {
         _like("retinanet", "retinanet-all", "`pre_nms_top_k=None`", retinanet, pre_nms_top_k=None),
         _like("proposals", "proposals-odd", "odd levels", proposals, odd=True),
         _like("multiclass", "multiclass-odd", "8,399 x 79, unaligned", multiclass, n=8399, classes=79, unaligned=True),
-        _like("multiclass", "multiclass-many", "2,048 x 100 x 80, 20 out", multiclass, lists=64, n=100, max_output=20),
-        _multiclass_option(best_class_only=True),
-        _multiclass_option(background_class=0),
-        _multiclass_option(class_agnostic=True),
-        _multiclass_option(pre_nms_top_k_per_class=50),
     ],
     "streaming-variants": [
         _cast_variant("odd", "float32", "bfloat16", side=16_383),
@@ -217,6 +212,11 @@ GROUPS = {
     ],
     "others": [
         Row("nms-eta", "`nms-12k` with `eta=0.999`", _with(nms, 12_000, 0.7, 2000, eta=0.999)),
+        Row("multiclass-many", "2,048 x 100 x 80, 20 out", _with(multiclass, lists=64, n=100, max_output=20)),
+        _multiclass_option(best_class_only=True),
+        _multiclass_option(background_class=0),
+        _multiclass_option(class_agnostic=True),
+        _multiclass_option(pre_nms_top_k_per_class=50),
         Row("roi-grad-rois", "the gradient of `roi` for the rois", _with(roi_align, "rois")),
         Row("crop", "2 x 32 crops of 224 x 224 from RGB images", _with(roi_align, **_CROPS)),
         Row("crop-grad", "its gradient for the images", _with(roi_align, "features", **_CROPS)),

@@ -52,9 +52,9 @@ def heads():
         for k in (700, None):
             found = jo.generate_proposals(deltas, [x[..., 0] for x in scores], anchors, (300, 300), pre_nms_top_k=k)
             yield (dtype, k, "proposals"), found
-        (deltas,), (scores,), anchors = _head(1, (300_001,), 1, dtype)
-        scores[:, 1024:1224] += 9  # in one block's part, so that it must be searched again
-        yield (dtype, "parts"), jo.generate_proposals(deltas, scores[..., 0], anchors, (300, 300), pre_nms_top_k=200)
+        (deltas,), (scores,), anchors = _head(1, (1_200_001,), 1, dtype)
+        scores[:, 1024:1424] += 9  # in one block's part, so that it must be searched again
+        yield (dtype, "parts"), jo.generate_proposals(deltas, scores[..., 0], anchors, (300, 300), pre_nms_top_k=400)
         _, (scores,), (boxes,) = _head(2, (4801,), 7, dtype)
         boxes, valid = np.stack([boxes, boxes]), rng.random((2, 4801)) < 0.2
         quotas = {"pre_nms_top_k": 1500, "pre_nms_top_k_per_class": 250, "eta": 0.9}

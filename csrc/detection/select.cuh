@@ -43,7 +43,7 @@ class BlockSelection {
     const int last = head_.options.in_waves() ? head_.options.num_levels - 1 : segment_;
     for (int level = segment_; level <= last; ++level) {
       head_.levels[level].scores.Visit([&](const auto* scores) { SearchLevel(level, scores, part, parts, pairs); });
-      pairs.Prune(parts > 1 ? wanted / 4 : wave_.slack);
+      pairs.Prune(parts > 1 ? wanted : wave_.slack);
     }
     return {pairs.limit(), {room.at, pairs.size()}};
   }
@@ -71,10 +71,11 @@ class BlockSelection {
   }
 
  private:
-  // A level's top-k needs a margin, since falling short means searching again. A short wave does no harm.
+  // A level's top-k needs a margin, since falling short means searching again. Scores cluster: parts of a
+  // proposal network's levels hold up to 1.4 times their share. A short wave does no harm.
   __device__ int ShareOf(int count, int parts) const {
     const int even = CeilDiv(count, parts);
-    return parts == 1 || head_.options.in_waves() ? even : even + even / 4 + 48;
+    return parts == 1 || head_.options.in_waves() ? even : even + even / 2 + 48;
   }
 
   // What to offer a list: packs of a run of scores, which are either those of listed chunks or a part of them all.

@@ -47,12 +47,12 @@ def test_a_large_level_with_the_default_options(device, rng, pattern):
     check(*pyramid(rng, 1, [100_001, 2001, 77], pattern=pattern, boxes=partial(crowd, loners=30)))
 
 
-@pytest.mark.parametrize("first", [1024, 70_000, 299_801])
+@pytest.mark.parametrize("first", [1024, 70_000, 2_999_601])
 def test_the_best_scores_side_by_side(device, rng, first):
     """On the GPU they fall to one of the blocks that share the level, which keeps only a little over its share."""
-    images, anchors = pyramid(rng, 1, [300_001, 9000])
-    images["scores"][0][:, first : first + 200] += 9
-    check(images, anchors, pre_nms_top_k=200, max_output=400, iou_threshold=1.0)
+    images, anchors = pyramid(rng, 1, [3_000_001, 9000])
+    images["scores"][0][:, first : first + 400] += 9
+    check(images, anchors, pre_nms_top_k=400, max_output=800, iou_threshold=1.0)
 
 
 def test_scratch_is_enough_for_a_large_top_k(device, rng, x64):
