@@ -32,7 +32,8 @@ def nms():
             yield (dtype, eta, batch, n), jo.nms(boxes.astype(dtype), scores, 0.7, **options)
     boxes, scores = clustered_boxes(rng, 2, 301, dtype=np.float16), normal(rng, 2, 301, dtype=jnp.bfloat16)
     yield "16 bits", jo.nms(boxes, scores, 0.5)
-    yield "two merge passes", jo.nms(clustered_boxes(rng, 8200, dtype=float), normal(rng, 8200), 0.5, max_output=5)
+    boxes = clustered_boxes(rng, 16_500, per_object=5000, dtype=float)
+    yield "two merge passes, and past the horizon", jo.nms(boxes, normal(rng, 16_500), 0.3, max_output=50)
 
 
 def _head(batch, sizes, classes, dtype):

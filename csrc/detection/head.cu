@@ -13,6 +13,10 @@ namespace {
 // With 1,024 threads, registers spill, and every team barrier empties the cache that holds them.
 constexpr int kLargeBlock = 512;
 
+// Blocks on a multiprocessor.
+template <typename T, int kThreads>
+constexpr int kResident = kThreads == kLargeBlock ? 1 : 32 / sizeof(T);
+
 // Decoded candidates in rank order. Suppression knows them by their position.
 template <typename T>
 struct Decoded {
@@ -168,11 +172,10 @@ class TeamDetection {
 };
 
 template <typename T, int kThreads>
-__global__ __launch_bounds__(kThreads, kThreads == kSmallBlock
-                                           ? 1024 / kSmallBlock / (sizeof(T) / 4)
-                                           : 1) void DetectKernel(const __grid_constant__ HeadParams<T> params,
-                                                                  const __grid_constant__ HeadPlan<T> given,
-                                                                  const TeamShape shape) {
+__global__ __launch_bounds__(kThreads,
+                             kResident<T, kThreads>) void DetectKernel(const __grid_constant__ HeadParams<T> params,
+                                                                       const __grid_constant__ HeadPlan<T> given,
+                                                                       const TeamShape shape) {
   using Detection = TeamDetection<T, kThreads>;
   __shared__ typename Detection::Shared shared;
   __shared__ cub::Uninitialized<Head<T>> head_storage;

@@ -53,43 +53,26 @@ class TeamSuppression {
 
   // Writes the indices of the kept candidates and returns their number.
   __device__ int Run(int count, int32_t* indices) {
-    const bool adaptive = rule_.adaptive();
+    // Candidates far down the list seldom get a turn, so those past the horizon are left alone until it is reached.
+    const int64_t likely = Max<int64_t>(4 * int64_t{rule_.max_output}, 4096);
+    int horizon = !rule_.adaptive() && count > 2 * likely ? likely : count;
     int total = 0;
     for (int cursor = 0; total < rule_.max_output;) {
       const int room = rule_.max_output - total;
       const bool first_round = cursor == 0;
-      const int size = Gather(cursor, count, Min(memory_.round_size, Min(room, kThreads) * 4 + 64));
-      if (size == 0) break;
-
-      const bool present = threadIdx.x < size;
-      const int position = present ? Position(threadIdx.x) : 0;
-      const int32_t index = source_.IndexAt(position);
-      Put(threadIdx.x, CandidateAt(index));
-      SliceLabels();
-      __syncthreads();
-      if (!adaptive) FillMask(size);
-      team_.Sync();
-      const bool kept = adaptive ? SolveInTurn(present, StandingAt(position, first_round), room) : SolveMask(present);
-
-      const Candidate mine = Get(threadIdx.x);
-      int slot, newly_kept;
-      Scan(shared_.scan).ExclusiveSum(kept, slot, newly_kept);
-      if (kept && slot < room && team_.rank() == 0) indices[total + slot] = index;
-      total += Min(newly_kept, room);
+      const int size = Gather(cursor, horizon, Min(memory_.round_size, Min(room, kThreads) * 4 + 64));
+      int strikers = 0;
+      if (size > 0) {
+        strikers = Settle(size, room, first_round, indices + total);
+        total += strikers;
+      }
       if (total == rule_.max_output || cursor == count) break;
-      __syncthreads();
-      if (kept) Put(slot, mine);
-      __syncthreads();
-      SliceLabels();
 
-      // Each block strikes in its own share of what is left.
-      const int share = CeilDiv(count - cursor, team_.size());
-      int begin = Min<int64_t>(cursor + int64_t{share} * team_.rank(), count);
-      const int end = begin + Min(share, count - begin);
-      while (begin < end) {
-        const int targets = Gather(begin, end, kThreads);
-        adaptive ? StrikeInTurn(targets, newly_kept, first_round) : Strike(targets, newly_kept);
-        __syncthreads();
+      const bool catching_up = cursor == horizon;
+      if (catching_up) horizon = count, strikers = total, team_.Sync();
+      for (int first = 0; first < strikers; first += kThreads) {
+        if (catching_up) Put(threadIdx.x, CandidateAt(indices[Min<int>(first + threadIdx.x, total - 1)]));
+        StrikeShare(cursor, horizon, Min(strikers - first, kThreads), first_round);
       }
       team_.Sync();
     }
@@ -210,6 +193,42 @@ class TeamSuppression {
     }
     begin = found >= limit ? Position(limit - 1) + 1 : end;
     return Min(found, limit);
+  }
+
+  // Decides among the `size` candidates that Gather listed. Writes the indices of the first `room` that are kept, puts
+  // their boxes in the first slots, and returns their number.
+  __device__ int Settle(int size, int room, bool first_round, int32_t* indices) const {
+    const bool adaptive = rule_.adaptive(), present = threadIdx.x < size;
+    const int position = present ? Position(threadIdx.x) : 0;
+    const int32_t index = source_.IndexAt(position);
+    Put(threadIdx.x, CandidateAt(index));
+    SliceLabels();
+    __syncthreads();
+    if (!adaptive) FillMask(size);
+    team_.Sync();
+    const bool kept = adaptive ? SolveInTurn(present, StandingAt(position, first_round), room) : SolveMask(present);
+
+    const Candidate mine = Get(threadIdx.x);
+    int slot, count;
+    Scan(shared_.scan).ExclusiveSum(kept, slot, count);
+    if (kept && slot < room && team_.rank() == 0) indices[slot] = index;
+    __syncthreads();
+    if (kept) Put(slot, mine);
+    return Min(count, room);
+  }
+
+  // Strikes out what the boxes in the first `kept` slots suppress, in this block's share of [from, to).
+  __device__ void StrikeShare(int from, int to, int kept, bool first_round) const {
+    const int share = CeilDiv(to - from, team_.size());
+    int begin = Min<int64_t>(from + int64_t{share} * team_.rank(), to);
+    const int end = begin + Min(share, to - begin);
+    __syncthreads();
+    SliceLabels();
+    while (begin < end) {
+      const int targets = Gather(begin, end, kThreads);
+      rule_.adaptive() ? StrikeInTurn(targets, kept, first_round) : Strike(targets, kept);
+      __syncthreads();
+    }
   }
 
   __device__ uint32_t& MaskWord(int tile) const {

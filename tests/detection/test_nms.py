@@ -33,7 +33,16 @@ def test_matches_greedy_loop(device, rng, n, pixel_offset):
     check(clustered_boxes(rng, n, per_object=max(8, n // 200)), scores, 0.5, pixel_offset=pixel_offset)
 
 
-@pytest.mark.parametrize("n", [100, 513, 8200])
+@pytest.mark.parametrize("early", [0, 1, 1100])
+@pytest.mark.parametrize("labelled", [False, True])
+def test_late_candidates_face_every_kept_box(device, rng, early, labelled):
+    """On the GPU, candidates far past `max_output` are looked at only once the earlier ones have run out."""
+    spots = np.concatenate([np.arange(5000) % max(early, 1), rng.integers(1150, size=6000)])
+    labels = rng.integers(2, size=len(spots)) * (np.arange(len(spots)) >= 10_900) if labelled else None
+    check(disjoint_boxes(1150)[spots], f32(-np.arange(len(spots))), 0.5, max_output=1200 if early else 9, labels=labels)
+
+
+@pytest.mark.parametrize("n", [100, 513, 16_400])
 @pytest.mark.parametrize("eta", [1.0, 0.99])
 def test_float64_keeps_its_precision(device, rng, x64, n, eta):
     boxes = 1e9 + clustered_boxes(rng, n, per_object=30, dtype=float)
