@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jax_ops.core.checks import Checks
 from jax_ops.core.primitive import Op
 from jax_ops.detection import detections
-from jax_ops.detection.coder import MAX_LOG_SCALE, Numbers, clip_boxes, decode_boxes
+from jax_ops.detection.coder import MAX_LOG_SCALE, Numbers, clip_boxes, decode_boxes, fixed_if_infinite
 from jax_ops.detection.detections import Detections
 from jax_ops.detection.levels import MAX_LEVELS, Head, as_levels
 from jax_ops.detection.take import take_repeatably
@@ -198,9 +198,9 @@ def _retinanet(
         rows = jnp.split(take_repeatably(take, found.indices), 2, axis=-1)
         boxes = decode_boxes(*rows, weights=weights, max_log_scale=max_log_scale, pixel_offset=pixel_offset)
         edges = jax.lax.round(jnp.stack([x / scale for x in jnp.unstack(size, axis=-1)], -1))  # halves away from zero
-        boxes = clip_boxes(
-            boxes / jax.lax.broadcast_to_rank(scale[..., None, None], boxes.ndim), edges, pixel_offset=pixel_offset
-        )
+        # An image that only pads a batch may have a scale of 0.
+        scales = jnp.where(found.valid, jax.lax.broadcast_to_rank(scale[..., None], found.valid.ndim), 1)[..., None]
+        boxes = clip_boxes(fixed_if_infinite(lambda x: x / scales, boxes), edges, pixel_offset=pixel_offset)
         return boxes, detections.take_scores(scores, found, options["from_logits"])
 
     return detections.with_gradients(found, gather, head.scores, head.deltas, head.anchors, *shared[2:], image_scale)

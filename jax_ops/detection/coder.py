@@ -1,7 +1,7 @@
 """Boxes as offsets from anchors, and clipping. They are `jax.numpy`, which XLA fuses into its neighbours."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import jax
@@ -128,7 +128,7 @@ def _decode_boxes(
         limit = _check_decode.scalar("max_log_scale", max_log_scale, deltas.dtype, deltas.shape[:-2])
         log_scale = _at_most(log_scale, limit[..., None, None])
     origin, unit = _centre_and_size(anchors, pixel_offset)
-    centre, size = shift * unit + origin, jnp.exp(log_scale) * unit
+    centre, size = shift * unit + origin, fixed_if_infinite(lambda x: jnp.exp(x) * unit, log_scale)
     return jnp.concatenate([centre - size / 2, centre + size / 2 - int(pixel_offset)], -1)
 
 
@@ -140,6 +140,12 @@ def _clip_boxes(boxes: Array, image_size: Array, pixel_offset: bool) -> Array:
     edges = jnp.stack([width, height, width, height], -1)[..., None, :] - int(pixel_offset)
     inside = _at_most(boxes.astype(dtype), edges)
     return jnp.where(inside < 0, 0, inside)
+
+
+def fixed_if_infinite(function: Callable[[Array], Array], x: Array) -> Array:
+    """A pointwise `function(x)` whose infinite results are constants. Clipped later, they would give 0 * inf."""
+    result = jax.lax.stop_gradient(function(x))
+    return jnp.where(jnp.isinf(result), result, function(jnp.where(jnp.isinf(result), 0, x)))
 
 
 def _at_most(x: Array, limit: Array) -> Array:

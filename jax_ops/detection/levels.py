@@ -70,14 +70,17 @@ class Head:
 
 def _lists(check: Checks, given: dict[str, Any], axes: dict[str, int]) -> list[list[Array]]:
     """Splits each lone array along its axis of anchors, as the first list is split."""
-    for name, value in given.items():
-        for x in value if isinstance(value, list) else [value]:
-            if x.ndim < -axes[name]:
+    levels = {name: value if isinstance(value, list) else [value] for name, value in given.items()}
+    batch_rank = levels["deltas"][0].ndim - 2
+    for name, arrays in levels.items():
+        for x in arrays:
+            if x.ndim < -axes[name] or (name == "scores" and x.ndim + axes[name] != batch_rank):
                 form = "[..., A, 4]" if name != "scores" else "[..., A, C]" if axes[name] == -2 else "[..., A]"
-                check.fail(ValueError, name, f"have shape {form} on each level", x.shape)
+                reason = f" to match deltas {levels['deltas'][0].shape}" if name == "scores" else ""
+                check.fail(ValueError, name, f"have shape {form} on each level{reason}", x.shape)
     model = next((name for name, value in given.items() if isinstance(value, list)), None)
     if model is None:
-        return [[x] for x in given.values()]
+        return list(levels.values())
     sizes = [check.static(x.shape[axes[model]]) for x in given[model]]
 
     def split(name: str, value: Any) -> list[Array]:

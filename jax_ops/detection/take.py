@@ -1,5 +1,6 @@
 """Gathering with padded indices."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -12,6 +13,9 @@ from jax.typing import ArrayLike
 from jax_ops.core.checks import Checks
 
 _check = Checks("take_valid")
+
+# A scan by doubling makes log K passes and not two, but compiles in under half the time of `associative_scan`.
+_FEW_ELEMENTS = 2**13
 
 
 def take_valid(x: ArrayLike, indices: ArrayLike, *, fill: ArrayLike = 0) -> Array:
@@ -103,18 +107,28 @@ def take_repeatably(take: Callable[[Array], Array], indices: Array) -> Array:
     sorted, only the first of each run is gathered, and a scan copies it along the run. That transposes to a sum over
     each run, in a fixed order.
     """
-    axis, length = indices.ndim - 1, indices.shape[-1]
-    if length == 0:
+    axis = indices.ndim - 1
+    if indices.shape[axis] == 0:
         return take(indices)
     order = jnp.argsort(indices, axis=axis)
     ranked = jnp.take_along_axis(indices, order, axis=axis)
-
-    def shifted(x: Array, step: int, fill: int) -> Array:
-        widths = [(step, -step, 0) if a == axis else (0, 0, 0) for a in range(x.ndim)]
-        return jax.lax.pad(x, np.array(fill, x.dtype), widths)
-
-    heads = take(jnp.where(shifted(ranked, 1, -1) != ranked, ranked, -1))
+    starts = _shifted(ranked, axis, 1, -1) != ranked
+    heads = take(jnp.where(starts, ranked, -1))
     runs = heads.astype(jnp.float32) if heads.dtype.itemsize < 4 else heads
-    for step in (2**i for i in range((length - 1).bit_length())):  # lax.associative_scan takes far longer to compile
-        runs += jnp.where(_over_rows(shifted(ranked, step, -1) == ranked, runs), shifted(runs, step, 0), 0)
+
+    def carry(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
+        return left[0] | right[0], jnp.where(_over_rows(right[0], right[1]), right[1], left[1])
+
+    size = math.prod(runs.shape[axis:])
+    if isinstance(size, int) and size <= _FEW_ELEMENTS:
+        for step in (2**i for i in range((indices.shape[axis] - 1).bit_length())):
+            same = _shifted(ranked, axis, step, -1) == ranked
+            runs += jnp.where(_over_rows(same, runs), _shifted(runs, axis, step, 0), 0)
+    else:
+        _, runs = jax.lax.associative_scan(carry, (starts, runs), axis=axis)
     return _take(runs, jnp.argsort(order, axis=axis), "clip").astype(heads.dtype)
+
+
+def _shifted(x: Array, axis: int, step: int, fill: int) -> Array:
+    widths = [(step, -step, 0) if a == axis else (0, 0, 0) for a in range(x.ndim)]
+    return jax.lax.pad(x, np.array(fill, x.dtype), widths)

@@ -162,7 +162,7 @@ def test_proposals_are_constants(device, rng):
     ("change", "error", "message"),
     [
         ({"anchors": [np.zeros((3, 4))] * 17}, ValueError, "anchors must have from 1 to 16 levels, got 17"),
-        ({"scores": np.zeros((3, 1))}, ValueError, r"scores must have shape \(3,\) .* got \(3, 1\)"),
+        ({"scores": np.zeros((3, 1))}, ValueError, r"scores must have shape \[..., A\] .* got \(3, 1\)"),
         ({"deltas": np.zeros((3, 4), bool)}, TypeError, "deltas must have a floating or integer dtype"),
         ({"image_size": 9}, ValueError, r"image_size must have shape \(2,\)"),
         ({"min_size": (1, 2)}, ValueError, "min_size must be a scalar"),

@@ -253,3 +253,26 @@ def test_bad_arguments(change, error, message):
     good = {"deltas": zeros((3, 4), (1, 4)), "scores": zeros((3, 2), (1, 2)), "anchors": np.zeros((4, 4))}
     with pytest.raises(error, match=f"^retinanet_detection_output: {message}"):
         jo.retinanet_detection_output(**good | {"image_size": (9, 9)} | change)
+
+
+def test_overflowed_boxes_and_padding_images_have_finite_gradients(device):
+    """The first image's box is infinitely wide, and is clipped. The second image has size 0, scale 0 and no scores."""
+    arrays = f32([[[0, 0, 89, 0]], [[0, 0, 0, 0]]]), f32([[4, 4, 12, 12]]), f32([1, 1, 1, 1]), f32([1, 0])
+
+    def total(deltas, anchors, weights, scale):
+        scores, size = f32([[[0.9]], [[0]]]), f32([[16, 32], [0, 0]])
+        options = {"weights": weights, "image_scale": scale, "max_log_scale": None, "max_output": 2}
+        return jo.retinanet_detection_output(deltas, scores, anchors, size, **options).boxes.sum()
+
+    value, gradients = jax.jit(jax.value_and_grad(total, range(4)))(*arrays)
+    assert value == 0 + 4 + 32 + 12
+    expected = [[[0, 16, 0, 0]], [[0, 0, 0, 0]]], [[0, 1, 0, 1]], [0, 0, 0, 0], [-16, 0]
+    assert [x.tolist() for x in gradients] == list(expected)
+
+
+def test_scores_of_the_wrong_rank_are_named_when_deltas_are_one_array():
+    rows = np.zeros((1, 2, 4))
+    with pytest.raises(ValueError, match=r"scores must have shape \[..., A, C\] .* deltas \(1, 2, 4\), got \(1, 2\)"):
+        jo.retinanet_detection_output(rows, [np.zeros((1, 2))], rows[0], (9, 9))
+    with pytest.raises(ValueError, match=r"scores must have shape \[..., A\] .* got \(1, 2, 1\)"):
+        jo.generate_proposals(rows, [np.zeros((1, 2, 1))], rows[0], (9, 9))

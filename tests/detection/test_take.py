@@ -65,3 +65,10 @@ def test_indices_of_any_width(device, x64):
 def test_bad_arguments(change, error, message):
     with pytest.raises(error, match=f"^take_valid: {message}"):
         jo.take_valid(**{"x": np.zeros((3, 4)), "indices": [0]} | change)
+
+
+@pytest.mark.parametrize("count", [1, 37, 2048, 2049])  # the last is past the size at which the scan changes
+def test_repeated_rows_sum_their_gradients(device, rng, count):
+    indices, cotangent = rng.integers(-1, 5, count), rng.integers(-9, 9, (count, 4)).astype(np.float32)
+    gradient = jax.jit(jax.grad(lambda x: (jo.take_valid(x, indices) * cotangent).sum()))(np.zeros((6, 4), np.float32))
+    assert gradient.tolist() == [cotangent[indices == row].sum(0).tolist() for row in range(6)]
