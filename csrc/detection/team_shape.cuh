@@ -17,8 +17,7 @@ struct TeamShape {
 
 // `mask_bytes` is the room that each team has for its mask, at least one tile.
 inline TeamShape ShapeTeams(int large_block, int batch, int candidates, int64_t mask_bytes) {
-  // On an H100, nms takes 31, 107 and 274 us for 1,000, 12,000 and 100,000 clustered boxes. Halving
-  // kCandidatesPerBlock gains nothing; doubling it takes 1,000 boxes to 45 us.
+  // On an H100, halving this gains nothing, and doubling it slows nms of 1,000 boxes by almost half.
   constexpr int kCandidatesPerBlock = 64;
   constexpr int kTilesPerBlock = MaskTiles(8);  // so a lone block takes rounds of 256
 
