@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
+from jax_ops.core.primitive import differentiate
 from jax_ops.detection.take import take_distinct
 
 
@@ -94,15 +95,16 @@ def with_gradients(found: Detections, gather: Callable[..., tuple[Array, Array]]
         return found.boxes, found.scores
 
     def jvp(primals: tuple[Detections, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
-        (found, inputs), (leaves, tree) = primals, jax.tree.flatten(primals[1])
-        zero = jax.custom_derivatives.SymbolicZero
-        moving = {i: t for i, t in enumerate(jax.tree.leaves(tangents[1])) if not isinstance(t, zero)}
+        found, inputs = primals
+        leaves, tree = jax.tree.flatten(inputs)
 
-        def of_moving(moving: dict[int, Array]) -> Any:
-            boxes, scores = gather(found, *jax.tree.unflatten(tree, [moving.get(i, x) for i, x in enumerate(leaves)]))
+        def composed(*leaves: Array) -> tuple[Array, Array]:
+            boxes, scores = gather(found, *jax.tree.unflatten(tree, leaves))
             return jnp.where(found.valid[..., None], boxes, 0), jnp.where(found.valid, scores, 0)
 
-        return floats(found, inputs), jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))[1]
+        zero = jax.custom_derivatives.SymbolicZero
+        nonzero = [None if isinstance(t, zero) else t for t in jax.tree.leaves(tangents[1])]
+        return floats(found, inputs), differentiate(composed)(leaves, nonzero)
 
     floats.defjvp(jvp, symbolic_zeros=True)
     boxes, scores = floats(found, inputs)
