@@ -23,14 +23,20 @@ def main() -> None:
     print(report.setting())
     if not harness.has_torch():
         print("torch is not installed for this device, so it is left out. `make peers` installs it.")
-    print(f"\n{report.HEADER}")
     measurements: dict[str, harness.Measurement] = {}
-    for asked in (row for name in args.rows for row in choices[name]):
-        for name in (asked.like, asked.name):
+    asked = [row for name in args.rows for row in choices[name]]
+    if not harness.on_gpu() and (left_out := [row.name for row in asked if row.gpu_only]):
+        print(f"Left out, as they are for a GPU: {', '.join(left_out)}")
+        asked = [row for row in asked if not row.gpu_only]
+    print(f"\n{report.HEADER}")
+    try:
+        for name in (name for row in asked for name in (row.like, row.name)):
             if name is not None and name not in measurements:
                 measurements[name] = harness.measure(rows[name])
                 print(report.line(measurements[name], measurements), flush=True)
-    print("\nWrote", *report.write(args.out, measurements))
+    finally:
+        if measurements:
+            print("\nWrote", *report.write(args.out, measurements))
 
 
 if __name__ == "__main__":

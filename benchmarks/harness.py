@@ -44,7 +44,10 @@ class Contest:
 
 @dataclass(frozen=True)
 class Row:
-    """A row is held to `speedup` times the faster peer, or to twice the cost per byte of row `like`, or to nothing."""
+    """A row is held to `speedup` times the faster peer, or to twice the cost per byte of row `like`, or to nothing.
+
+    With `growth`, its job is that many times the job of row `like`, and its time and scratch may grow no more.
+    """
 
     name: str
     work: str
@@ -55,6 +58,8 @@ class Row:
     x64: bool = False
     pairs: float | None = None  # its pairs of boxes over those of row `like`, where they set the cost and bytes do not
     aim: float | None = None  # microseconds on an H100 that tuning is heading for
+    growth: float | None = None
+    gpu_only: bool = False
 
 
 @dataclass(frozen=True)
@@ -110,8 +115,9 @@ def relative_error(got: np.ndarray, expected: np.ndarray) -> float:
     return float(np.linalg.norm(got - expected) / np.linalg.norm(expected))
 
 
-def microseconds(call: Call, seconds_a_run: float = 0.1) -> float:
+def microseconds(call: Call) -> float:
     """The call must have run once already."""
+    seconds_a_run = 0.05 if on_gpu() else 0.1
 
     def timed(repeats: int) -> float:
         start = time.perf_counter()
@@ -134,6 +140,8 @@ def empty_call() -> float:
 
 
 def measure(row: Row) -> Measurement:
+    if on_gpu() and has_torch():
+        torch.cuda.empty_cache()
     with jax.enable_x64(row.x64):
         return _check_and_time(row, row.build(row.like is None))
 

@@ -24,7 +24,7 @@ def contest(work: str, first: Callable[..., Any], second: Callable[..., Any], *a
     error = harness.relative_error(*(call.answer(call.run()) for call in calls))
     if not error < 1e-2:
         raise SystemExit(f"{work}: the two differ by {error:.3g}")
-    rounds = [[harness.microseconds(call, 0.05) for call in calls] for _ in range(3)]
+    rounds = [[harness.microseconds(call) for call in calls] for _ in range(3)]
     ours, other = map(statistics.median, zip(*rounds, strict=True))
     print(f"| {work} | {ours:,.0f} | {other:,.0f} | {ours / other:.2f} |", flush=True)
 

@@ -12,6 +12,8 @@ import jax_ops as jo
 from benchmarks.harness import METHOD, Measurement, has_torch, on_gpu, torch, torchvision
 
 _NEAR_FLOOR = 4 / 3  # an empty call's own time varies by this much from run to run
+_NOISE = 1.1  # and any other time by this much
+_NO_SCRATCH = 20_000  # bytes, under which it is not shown
 HEADER = "| Row | Work | jax_ops | torch | plain JAX | Result | Target | Scratch |\n|---|---|--:|--:|--:|--:|--:|--:|"
 
 
@@ -30,7 +32,12 @@ def setting() -> str:
 
 def line(measured: Measurement, earlier: dict[str, Measurement]) -> str:
     row, result, target = measured.row, "", ""
-    if row.like is not None:
+    if row.growth is not None:
+        like = earlier[row.like]
+        time, scratch = measured.ours / like.ours, measured.scratch_bytes / max(like.scratch_bytes, _NO_SCRATCH)
+        result = f"{time:.1f}x the time" + (f", {scratch:.1f}x the scratch" if scratch >= 1 else "")
+        target = f"{row.growth:g}x `{row.like}`" + ("" if max(time, scratch) <= _NOISE * row.growth else " **missed**")
+    elif row.like is not None:
         like = earlier[row.like]
         cost = measured.ours / like.ours / (row.pairs or measured.bytes_moved / like.bytes_moved)
         at_floor = cost > 2 and measured.ours <= _NEAR_FLOOR * measured.floor
@@ -44,7 +51,7 @@ def line(measured: Measurement, earlier: dict[str, Measurement]) -> str:
         if row.aim and on_gpu():
             target += f", aiming for {row.aim:g} µs"
     times = [measured.ours, measured.peers.get("torch"), measured.peers.get("jax")]
-    scratch = f"{measured.scratch_bytes / 1e6:.2f} MB" if measured.scratch_bytes >= 5000 else "0"
+    scratch = f"{measured.scratch_bytes / 1e6:.2f} MB" if measured.scratch_bytes >= _NO_SCRATCH else "0"
     cells = [f"`{row.name}`", row.work, *("" if t is None else f"{t:,.0f}" for t in times), result, target, scratch]
     return f"| {' | '.join(cells)} |"
 

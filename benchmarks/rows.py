@@ -15,18 +15,48 @@ from benchmarks.regions import multiscale, perspective, roi_align
 from benchmarks.streaming import arithmetic, cast, chain, patches, windows
 
 CPU_SPEEDUP, CPU_STREAMING_SPEEDUP = 3, 0.9  # for every detection row, and for every other
+_AIMS = {  # microseconds on an H100
+    "nms-1k": 55,
+    "nms-12k": 90,
+    "nms-100k": 400,
+    "nms-batch": 55,
+    "multiclass": 100,
+    "retinanet": 230,
+    "proposals": 150,
+    "match": 60,
+    "rpn-targets": 100,
+    "roi": 95,
+    "roi-grad": 150,
+    "roi-16": 60,
+    "roi-16-grad": 100,
+    "roi-adaptive": 110,
+    "multiscale": 130,
+    "multiscale-grad": 380,
+    "cast": 530,
+    "cast-fp8": 436,
+    "cast-stochastic": 540,
+    "cast-transposed": 540,
+    "complex-multiply": 533,
+    "complex-divide": 532,
+    "complex-grad": 540,
+    "unfold": 290,
+    "fold": 300,
+    "row-conv": 190,
+    "row-conv-grad": 300,
+    "resnet-unit": 1000,
+}
 
 
 def _with(contest: Callable[..., Contest], *args: Any, **options: Any) -> Callable[[bool], Contest]:
     return lambda peers: contest(peers, *args, **options)
 
 
-def _target(name: str, work: str, speedup: float, build: Callable[[bool], Contest], aim: float | None = None) -> Row:
-    return Row(name, work, build, speedup, CPU_SPEEDUP, aim=aim)
+def _target(name: str, work: str, speedup: float, build: Callable[[bool], Contest]) -> Row:
+    return Row(name, work, build, speedup, CPU_SPEEDUP, aim=_AIMS.get(name))
 
 
-def _streaming(name: str, work: str, speedup: float, build: Callable[[bool], Contest], aim: float | None = None) -> Row:
-    return Row(name, work, build, speedup, CPU_STREAMING_SPEEDUP, aim=aim)
+def _streaming(name: str, work: str, speedup: float, build: Callable[[bool], Contest]) -> Row:
+    return Row(name, work, build, speedup, CPU_STREAMING_SPEEDUP, aim=_AIMS.get(name))
 
 
 def _like(like: str, name: str, work: str, contest: Callable[..., Contest], *args: Any, **options: Any) -> Row:
@@ -110,6 +140,14 @@ def _unit_variant(name: str, work: str, **options: Any) -> Row:
     return _like("resnet-unit", f"resnet-unit-{name}", work, resnet_unit, **options)
 
 
+def _tenfold(like: str, work: str, contest: Callable[..., Contest], *args: Any, job: int = 10, **options: Any) -> Row:
+    return Row(f"{like}-x10", work, _with(contest, *args, **options), like=like, growth=job, gpu_only=True)
+
+
+def _tenfold_regions(like: str, work: str, op: Callable[..., Contest], **options: Any) -> list[Row]:
+    return [_tenfold(like, work, op, **options), _tenfold(f"{like}-grad", "its gradient", op, "features", **options)]
+
+
 def _multiclass_option(**option: Any) -> Row:
     ((key, value),) = option.items()
     return Row(f"multiclass-{key}", f"`{key}={value}`", lambda _: multiclass(False, **option))
@@ -119,6 +157,7 @@ _ASSIGNMENTS = {"match": match, "rpn-targets": rpn_targets}
 _BF16 = {"dtype": jnp.bfloat16}
 _SMALL_SPOT, _LARGE_SPOT = {"one_spot": (600, 400, 624, 424)}, {"one_spot": (400, 200, 912, 712)}
 _STOCHASTIC, _ROW_GRADIENT = {"rounding": "stochastic"}, {"other": "row", "gradient": True}
+_LARGE_CAST, _LARGE_MATRIX = {"side": 51_808}, {"side": 25_904}
 _CROPS = {"batch": 2, "count": 32, "stride": 1, "channels": 3, "bins": 224}
 
 GROUPS = {
@@ -132,15 +171,15 @@ GROUPS = {
         _target("multiclass", "32 x 8,400 x 80 scores above 0.001, IoU 0.7, 300 out", 30, _with(multiclass)),
         _target("retinanet", "8 x 201,600 anchors x 80 logits, defaults", 90, _with(retinanet)),
         _target("proposals", "8 x 268,569 anchors in 5 levels, defaults", 9, _with(proposals)),
-        _target("match", "8 x 201,600 anchors x 50 boxes", 5, _with(match), aim=60),
-        _target("rpn-targets", "8 x 268,569 anchors x 50 boxes, sampled", 9, _with(rpn_targets), aim=100),
+        _target("match", "8 x 201,600 anchors x 50 boxes", 5, _with(match)),
+        _target("rpn-targets", "8 x 268,569 anchors x 50 boxes, sampled", 9, _with(rpn_targets)),
         _target("roi", "8 x 512 rois, 50 x 84 x 256 float32, 7 x 7, ratio 2", 1.4, _with(roi_align)),
         _target("roi-grad", "its gradient for the features", 4, _with(roi_align, "features")),
         _target("roi-16", "`roi` in bfloat16 (torch: float16)", 2.2, _with(roi_align, **_BF16)),
         _target("roi-16-grad", "its gradient", 25, _with(roi_align, "features", **_BF16)),
         _target("roi-adaptive", "`roi` with `sampling_ratio=0`", 6, _with(roi_align, ratio=0)),
-        _target("multiscale", "the same rois on strides 4 to 32, float32, ratio 2", 6, _with(multiscale), aim=130),
-        _target("multiscale-grad", "its gradient for the features", 3, _with(multiscale, "features"), aim=380),
+        _target("multiscale", "the same rois on strides 4 to 32, float32, ratio 2", 6, _with(multiscale)),
+        _target("multiscale-grad", "its gradient for the features", 3, _with(multiscale, "features")),
         _target("perspective", "8 x 64 quads, 200 x 336 x 64 float32, 8 x 64 values out", 1.3, _with(perspective)),
         _target("perspective-grad", "its gradient for the features", 2, _with(perspective, "features")),
         _streaming("cast", "2^28 float32 to bfloat16", 0.97, _with(cast)),
@@ -156,14 +195,13 @@ GROUPS = {
         ),
         _streaming("unfold", "128 x 480,000 float32, size 400, step 160", 0.97, _with(windows)),
         _streaming("fold", "its transpose", 2.2, _with(windows, True)),
-        _streaming("row-conv", "64 x 1,000 x 1,024 float32, 20 taps", 3.5, _with(row_conv), aim=190),
-        _streaming("row-conv-grad", "both gradients", 3.5, _with(row_conv, True), aim=300),
+        _streaming("row-conv", "64 x 1,000 x 1,024 float32, 20 taps", 3.5, _with(row_conv)),
+        _streaming("row-conv-grad", "both gradients", 3.5, _with(row_conv, True)),
         _streaming(
             "resnet-unit",
             "128 x 56 x 56, 64 to 256, 1 x 1, bfloat16, residual, value and gradients",
             1.1,
             _with(resnet_unit),
-            aim=1000,
         ),
     ],
     "hostile": [
@@ -171,7 +209,7 @@ GROUPS = {
         _hostile("nms-same", "12,000 copies of one box", _with(nms, 12_000, pitch=0)),
         _hostile("nms-chain", "12,000 boxes, each over the next", _with(nms, 12_000, pitch=0.25, equal_scores=True)),
         _hostile("nms-apart-1k", "1,000 boxes, none overlapping", _with(nms, 1000, pitch=2)),
-        _hostile("nms-apart-100k", "100,000 boxes, none overlapping", _with(nms, 100_000, pitch=2)),
+        Row("nms-apart-100k", "100,000 boxes, none overlapping", _with(nms, 100_000, pitch=2), 1, gpu_only=True),
         *_hostile_heads("untrained", "an untrained head: every score passes"),
         *_hostile_heads("equal", "every score equal"),
         *_hostile_heads("rising", "each score above the last"),
@@ -346,5 +384,33 @@ GROUPS = {
         Row("iou-narrow", "`box_iou` of 200,000 x 50 boxes", _with(box_iou, 200_000, 50)),
         Row("patches-grad", "the gradient of 3 x 3 patches of 32 x 112 x 112 x 64 float32", patches),
         Row("chain", "`x * y + x` to bfloat16 as three calls, 8,192 x 8,192 float32", chain),
+    ],
+    "tenfold": [
+        _tenfold("nms-1k", "10,000 boxes, all out: 100 times the pairs", nms, 10_000, job=100),
+        _tenfold("nms-12k", "120,000 boxes, 2,000 out", nms, 120_000, 0.7, 2000),
+        _tenfold("nms-100k", "1,000,000 boxes, all out: 100 times the pairs", nms, 1_000_000, job=100),
+        _tenfold("nms-batch", "16 x 50,000 boxes", nms, 50_000, 0.5, 100, batch=16, labelled=True),
+        _tenfold("multiclass", "32 x 84,000 x 80 scores", multiclass, n=84_000),
+        _tenfold("retinanet", "80 images", retinanet, batch=80),
+        _tenfold("proposals", "80 images", proposals, batch=80),
+        _tenfold("match", "500 boxes", match, count=500),
+        _tenfold("rpn-targets", "80 images", rpn_targets, batch=80),
+        *_tenfold_regions("roi", "8 x 5,120 rois", roi_align, count=5120),
+        *_tenfold_regions("roi-16", "80 images", roi_align, batch=80, **_BF16),
+        _tenfold("roi-adaptive", "8 x 5,120 rois", roi_align, count=5120, ratio=0),
+        *_tenfold_regions("multiscale", "8 x 5,120 rois", multiscale, count=5120),
+        *_tenfold_regions("perspective", "8 x 640 quads", perspective, count=640),
+        _tenfold("cast", "51,808 x 51,808, past 2^31 elements", cast, **_LARGE_CAST),
+        _tenfold("cast-fp8", "the same", cast, target=jnp.float8_e4m3fn, saturate=True, **_LARGE_CAST),
+        _tenfold("cast-stochastic", "the same", cast, **_STOCHASTIC, **_LARGE_CAST),
+        _tenfold("cast-transposed", "the same", cast, transposed=True, **_LARGE_CAST),
+        _tenfold("complex-multiply", "25,904 x 25,904", arithmetic, "multiply", **_LARGE_MATRIX),
+        _tenfold("complex-divide", "the same", arithmetic, "divide", **_LARGE_MATRIX),
+        _tenfold("complex-grad", "the same", arithmetic, "multiply", **_ROW_GRADIENT, **_LARGE_MATRIX),
+        _tenfold("unfold", "128 x 4,800,000", windows, length=4_800_000),
+        _tenfold("fold", "its transpose", windows, True, length=4_800_000),
+        _tenfold("row-conv", "10,000 steps", row_conv, steps=10_000),
+        _tenfold("row-conv-grad", "both gradients", row_conv, True, steps=10_000),
+        _tenfold("resnet-unit", "1,280 images", resnet_unit, batch=1280),
     ],
 }

@@ -27,6 +27,17 @@ def test_many_ground_truths_are_judged_by_the_pair(microseconds, missed):
     assert ("missed" in line) == missed
 
 
+def test_every_target_is_also_measured_at_ten_times_its_size():
+    assert [row.like for row in GROUPS["tenfold"]] == [row.name for row in GROUPS["targets"]]
+
+
+@pytest.mark.parametrize(("microseconds", "scratch", "missed"), [(1000, 1e7, False), (1200, 0, True), (900, 2e7, True)])
+def test_growth_is_judged_by_time_and_scratch(microseconds, scratch, missed):
+    measured = partial(harness.Measurement, bytes_moved=1000, floor=50)
+    small = {"match": measured(ROWS["match"], 100, scratch_bytes=1e6)}
+    assert ("missed" in report.line(measured(ROWS["match-x10"], microseconds, scratch_bytes=scratch), small)) == missed
+
+
 @pytest.mark.parametrize(
     "build",
     [
