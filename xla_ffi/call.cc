@@ -118,8 +118,8 @@ Scratch Call::Lent(Loan loan) const {
   return Workspace(results_.size() - __builtin_popcountll(lent_ / loan), /*per_item=*/loan == kScratch);
 }
 
-bool Call::empty() const {
-  for (size_t i = 0; i + __builtin_popcountll(lent_) < results_.size(); ++i) {
+bool Call::empty(int scratch) const {
+  for (size_t i = 0; i + scratch + __builtin_popcountll(lent_) < results_.size(); ++i) {
     const auto shape = OutputBuffer(i).dimensions();
     if (std::find(shape.begin(), shape.end(), 0) == shape.end()) return false;
   }

@@ -84,8 +84,8 @@ class Call {
   enum Loan { kScratch = 1, kCublasWorkspace = 2 };
   Scratch Lent(Loan loan) const;
 
-  // True when there is nothing to write, and so no kernel to run.
-  bool empty() const;
+  // True when there is nothing to write, and so no kernel to run. The last `scratch` results do not count.
+  bool empty(int scratch = 0) const;
 
   // For handlers that make their own checks.
   ffi::AnyBuffer InputBuffer(int operand) const;

@@ -7,12 +7,14 @@
 namespace jo {
 
 // `base + index * bytes` in one instruction. Written in C++ it takes four, once the compiler has hoisted the
-// widening of `bytes` out of a loop.
+// widening of `bytes` out of a loop, and as `mad.wide` three.
 template <typename T>
 __device__ __forceinline__ T* Advance(T* base, uint32_t index, uint32_t bytes) {
-  T* address;
-  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(index), "r"(bytes), "l"(base));
-  return address;
+  uint2 address = BitCast<uint2>(base);
+  asm("mad.lo.cc.u32 %0, %2, %3, %0; madc.hi.u32 %1, %2, %3, %1;"
+      : "+r"(address.x), "+r"(address.y)
+      : "r"(index), "r"(bytes));
+  return BitCast<T*>(address);
 }
 
 // A thread's `kCount` channels, in packs of `kWidth`. Neighbouring threads take neighbouring packs, so accesses

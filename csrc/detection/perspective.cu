@@ -1,7 +1,7 @@
 // roi_perspective_transform on the GPU, and the gradient for its points, which samples with differentiated weights.
-// Strategy: a warp takes up to 32 bins of one quad. Each lane places one point, and groups of lanes then take the
-//   channels of one point after another. Channels first, a group is one lane, so neighbours read along a row.
-// Bound: memory.
+// Strategy: a block takes a run of points. A thread places each, and groups of lanes then take the channels of one
+//   point after another. Channels first, a group is one lane, so neighbours read along a row.
+// Bound: memory. More loads in flight, prefetching, and taking points in squares gain nothing.
 // Determinism: one thread sums each value, and a point's slope is summed in a fixed order.
 #include "csrc/common/channels.cuh"
 #include "csrc/common/divisor.h"
@@ -11,95 +11,113 @@
 namespace jo {
 namespace {
 
-constexpr int kThreads = 128, kWarps = kThreads / kWarpSize;
+constexpr int kThreads = 128;
 
 struct Plan {
-  Divisor lanes, chunks, quads;
-  int points;  // a warp
-  int slices, warps;
+  Divisor lanes, quads;
+  LongDivisor bins;
+  int64_t all;  // points, of every quad and batch item
+  int points;   // a block
+  int slices;
+
+  __device__ int64_t Number(int point) const { return int64_t{blockIdx.x} * points + point; }
+  __device__ int RealPoints() const { return Min<int64_t>(points, all - Number(0)); }
 };
 
-// One warp's bins.
+// The point that a thread places. Past the last, it is the last again.
+struct Place {
+  int item, quad, flat_quad, bin, row, column;
+
+  __device__ Place(const Plan& plan, const Planes& pooled) {
+    int64_t number = Min(plan.Number(threadIdx.x), plan.all - 1);
+    bin = plan.bins.Take(number);
+    item = flat_quad = number, quad = plan.quads.Take(item);
+    row = static_cast<unsigned>(bin) / pooled.width, column = bin - row * pooled.width;
+  }
+};
+
+// A block's points, in shared memory.
 template <typename C>
-class Chunk {
+class Run {
   using T = typename C::Element;
   using A = Wide<T>;
 
  public:
+  // `pooled` is the offset of the quad's bins in that array.
+  template <typename Params>
+  __device__ void Put(const Params& params, const Place& place, int image, const typename Warp<A>::Point& point,
+                      int64_t pooled) {
+    const Planes& map = params.geometry.maps[0];
+    const int64_t pixel = point.y.pixel * map.width + point.x.pixel;
+    const int64_t first = params.maps.levels[0].offset(place.item) + map.Offset(image) + pixel * map.pixel_stride();
+    weights_[threadIdx.x] = {{point.Weight(0), point.Weight(1), point.Weight(2), point.Weight(3)}};
+    offsets_[threadIdx.x] = {first * int64_t{sizeof(T)},
+                             pooled + int64_t{place.bin} * params.geometry.pooled.pixel_stride()};
+  }
+
+  // After a barrier, calls `use(channels, point, offset, sample)` on all threads together, each with its share of the
+  // points and channels. `sample(sums)` reads the map, and `offset` is the point's in the pooled array.
   template <typename Params, typename F>
-  __device__ Chunk(const Params& params, const Plan& plan, int task, F adjust) : plan_(plan) {
-    const QuadGeometry<A>& geometry = params.geometry;
-    first_ = plan.chunks.Take(task) * plan.points, count_ = Min(plan.points, geometry.pooled.pixels() - first_);
-    item_ = flat_quad_ = task, quad_ = plan.quads.Take(item_);
-    Warp<A> warp = geometry.WarpOf(item_, quad_);
-    adjust(warp, flat_quad_, first_);
-    const unsigned bin = first_ + Min(Lane(), count_ - 1), width = geometry.pooled.width;
-    const typename Warp<A>::Point point = warp.At(bin / width, bin % width);
-    sampled_ = point.sampled, pixel_ = point.y.pixel * warp.map_width + point.x.pixel;
-    for (int k = 0; k < 4; ++k) weights_[k] = point.Weight(k);
-    image_ = params.maps.Image(geometry, item_, 0, warp.image);
-  }
-
-  __device__ static int Lane() { return threadIdx.x % kWarpSize; }
-  __device__ int item() const { return item_; }
-  __device__ int quad() const { return quad_; }
-  __device__ int flat_quad() const { return flat_quad_; }
-  __device__ int first() const { return first_; }
-  __device__ bool sampled() const { return sampled_; }
-
-  // Writes each lane's value for its own point into an array [quads, h, w].
-  template <typename V>
-  __device__ void Store(V value, V* array, const Planes& pooled) const {
-    if (Lane() < count_) array[int64_t{flat_quad_} * pooled.pixels() + first_ + Lane()] = value;
-  }
-
-  // Calls `use(channels, point, is_real, sums)` on all lanes together. Points count from `first()`.
-  template <typename F>
-  __device__ void ForEachPoint(const Planes& map, F use) const {
-    int group = Lane();
-    const int lane = plan_.lanes.Take(group), groups = plan_.lanes.Quotient(kWarpSize);
-    for (int slice = 0; slice < plan_.slices; ++slice) {
-      const C channels(slice, lane, plan_.lanes.value(), map.channels);
-      const typename C::Reader reader(channels, image_, map.strides());
-      for (int point = group; point - group < count_; point += groups) {
-        const int pixel = __shfl_sync(kAllLanes, pixel_, point);
-        A weights[4], sums[C::kCount] = {};
-        typename C::Values values[4] = {};
+  __device__ void ForEachPoint(const Params& params, const Plan& plan, F use) const {
+    const Planes& map = params.geometry.maps[0];
+    const int64_t across = int64_t{map.pixel_stride()} * sizeof(T), down = across * map.width;
+    int group = threadIdx.x;
+    const int lane = plan.lanes.Take(group), groups = plan.lanes.Quotient(kThreads);
+    __syncthreads();
+    for (int slice = 0; slice < plan.slices; ++slice) {
+      const C channels(slice, lane, plan.lanes.value(), map.channels);
+      const typename C::Reader reader(channels, params.maps.levels[0].data, map.strides());
+#pragma unroll 1
+      for (int point = group; point < plan.points; point += groups) {
+        const Offsets offsets = offsets_[point];
+        use(channels, point, offsets.pooled, [&](A(&sums)[C::kCount]) {
+          const Weights weights = weights_[point];
+          typename C::Values values[4] = {};
 #pragma unroll
-        for (int k = 0; k < 4; ++k) {
-          weights[k] = __shfl_sync(kAllLanes, weights_[k], point);
-          if (weights[k] != 0) values[k] = reader.At(pixel + k / 2 * map.width + k % 2);
-        }
+          for (int k = 0; k < 4; ++k) {
+            if (weights.of[k] != 0) values[k] = reader.AtByte(offsets.map_byte + k / 2 * down + k % 2 * across);
+          }
 #pragma unroll
-        for (int i = 0; i < 4 * C::kCount; ++i) sums[i / 4] = fma(weights[i % 4], values[i % 4][i / 4], sums[i / 4]);
-        use(channels, point, point < count_, sums);
+          for (int i = 0; i < 4 * C::kCount; ++i)
+            sums[i / 4] = fma(weights.of[i % 4], values[i % 4][i / 4], sums[i / 4]);
+        });
       }
     }
   }
 
  private:
-  const Plan& plan_;
-  const T* image_;
-  int item_, quad_, flat_quad_, first_, count_, pixel_;
-  A weights_[4];
-  bool sampled_;
-};
+  struct alignas(16) Weights {
+    A of[4];
+  };
+  struct alignas(16) Offsets {
+    int64_t map_byte, pooled;
+  };
 
-__device__ int TaskOfWarp() { return blockIdx.x * kWarps + threadIdx.x / kWarpSize; }
+  Weights weights_[kThreads];
+  Offsets offsets_[kThreads];
+};
 
 template <typename C, typename T = typename C::Element>
 __global__ __launch_bounds__(kThreads,
                              sizeof(T) < 8 ? 8 : 4) void WarpKernel(const __grid_constant__ WarpParams<T> params,
                                                                     const __grid_constant__ Plan plan) {
-  if (TaskOfWarp() >= plan.warps) return;
+  __shared__ Run<C> run;
   const Planes& pooled = params.geometry.pooled;
-  const Chunk<C> chunk(params, plan, TaskOfWarp(), [&](const Warp<Wide<T>>& warp, int quad, int first) {
-    if (params.mask && first == 0 && Chunk<C>::Lane() == 0) params.Describe(quad, warp);
-  });
-  if (params.mask) chunk.Store(chunk.sampled(), params.mask, pooled);
-  T* out = params.pooled + pooled.Offset(chunk.flat_quad());
-  chunk.ForEachPoint(params.geometry.maps[0], [&](const C& channels, int point, bool is_real, const auto& sums) {
-    if (is_real) channels.Store(sums, out, chunk.first() + point, pooled.strides());
+  const int real = plan.RealPoints();
+  if (threadIdx.x < plan.points) {
+    const Place place(plan, pooled);
+    const auto warp = params.geometry.WarpOf(place.item, place.quad);
+    const auto point = warp.At(place.row, place.column);
+    run.Put(params, place, warp.image, point, pooled.Offset(place.flat_quad));
+    if (params.mask && threadIdx.x < real) {
+      params.mask[plan.Number(threadIdx.x)] = point.sampled;
+      if (place.bin == 0) params.Describe(place.flat_quad, warp);
+    }
+  }
+  run.ForEachPoint(params, plan, [&](const C& channels, int point, int64_t offset, auto sample) {
+    Wide<T> sums[C::kCount] = {};
+    sample(sums);
+    if (point < real) channels.Store(sums, params.pooled + offset, 0, pooled.strides());
   });
 }
 
@@ -107,47 +125,50 @@ template <typename C, typename T = typename C::Element>
 __global__ __launch_bounds__(kThreads) void SlopeKernel(const __grid_constant__ WarpSlopeParams<T> params,
                                                         const __grid_constant__ Plan plan) {
   using A = Wide<T>;
-  if (TaskOfWarp() >= plan.warps) return;
+  __shared__ Run<C> run;
+  __shared__ A slopes[kThreads];
   const Planes& pooled = params.geometry.pooled;
-  const Chunk<C> chunk(params, plan, TaskOfWarp(), [&](Warp<A>& warp, int, int) { warp.Differentiate(params.axis); });
-  const T* cotangent = params.pooled[chunk.item()] + pooled.Offset(chunk.quad());
-  const int lane = Chunk<C>::Lane(), lanes = plan.lanes.value();
-  A slope = 0;  // of this lane's own point
-  chunk.ForEachPoint(params.geometry.maps[0], [&](const C& channels, int point, bool is_real, const auto& sums) {
-    const typename C::Reader reader(channels, cotangent, pooled.strides());
-    const typename C::Values values = reader.At(chunk.first() + (is_real ? point : 0));
-    A total = 0;
+  if (threadIdx.x < plan.points) {
+    const Place place(plan, pooled);
+    Warp<A> warp = params.geometry.WarpOf(place.item, place.quad);
+    warp.Differentiate(params.axis);
+    const int64_t bins = params.pooled.offset(place.item) + pooled.Offset(place.quad);
+    run.Put(params, place, warp.image, warp.At(place.row, place.column), bins);
+    slopes[threadIdx.x] = 0;
+  }
+  const int lanes = plan.lanes.value();
+  run.ForEachPoint(params, plan, [&](const C& channels, int point, int64_t offset, auto sample) {
+    const auto values = typename C::Reader(channels, params.pooled.data + offset, pooled.strides()).AtByte(0);
+    A sums[C::kCount] = {}, total = 0;
+    sample(sums);
 #pragma unroll
-    for (int c = 0; c < C::kCount; ++c) {
-      if (channels.Has(c) && sums[c] != 0) total = fma(sums[c], values[c], total);
-    }
+    for (int c = 0; c < C::kCount; ++c)
+      total = channels.Has(c) && sums[c] != 0 ? fma(sums[c], values[c], total) : total;
     for (int distance = 1; distance < lanes; distance *= 2) total += __shfl_xor_sync(kAllLanes, total, distance);
-    const unsigned source = (lane - (point - plan.lanes.Quotient(lane))) * lanes;
-    total = __shfl_sync(kAllLanes, total, source % kWarpSize);
-    if (source < kWarpSize) slope += total;
+    if ((threadIdx.x & (lanes - 1)) == 0) slopes[point] += total;
   });
-  chunk.Store(slope, params.slopes, pooled);
+  __syncthreads();
+  if (threadIdx.x < plan.RealPoints()) params.slopes[plan.Number(threadIdx.x)] = slopes[threadIdx.x];
 }
 
 template <typename C, typename Params>
-void LaunchChunks(CudaStream stream, void (*kernel)(Params, Plan), const Params& params) {
+void LaunchRuns(CudaStream stream, void (*kernel)(Params, Plan), const Params& params) {
   const Planes& pooled = params.geometry.pooled;
   const int lanes = params.geometry.maps[0].channels_first || pooled.channels_first ? 1 : LanesFor<C>(pooled.channels);
+  const int64_t quads = int64_t{params.geometry.batch} * pooled.count, all = quads * pooled.pixels();
+  if (quads > INT32_MAX) throw std::invalid_argument("the batch holds 2^31 quads or more: split it");
 
-  // Each warp fits the homography for itself, so warps take fewer points only to fill the card.
-  const int64_t quads = int64_t{params.geometry.batch} * pooled.count;
-  const int64_t enough = int64_t{128} * DeviceAttribute(cudaDevAttrMultiProcessorCount);
-  int points = kWarpSize;
-  while (points * lanes > kWarpSize && quads * pooled.pixels() < enough * points) points /= 2;
-  const int chunks = CeilDiv(pooled.pixels(), points);
-  if (quads * chunks > INT32_MAX - kWarps) throw std::invalid_argument("the work needs 2^31 warps: split the batch");
+  // Placing points takes a warp as long for one as for 32, so blocks take fewer only to fill the card.
+  const int64_t enough = int64_t{32} * DeviceAttribute(cudaDevAttrMultiProcessorCount);
+  int points = kThreads;
+  while (points * lanes > kThreads && all < enough * points) points /= 2;
   const Plan plan = {Divisor(lanes),
-                     Divisor(chunks),
                      Divisor(Max(pooled.count, 1)),
+                     LongDivisor(pooled.pixels()),
+                     all,
                      points,
-                     CeilDiv(pooled.channels, lanes * C::kCount),
-                     static_cast<int>(quads * chunks)};
-  Launch(stream, {CeilDiv(plan.warps, kWarps), kThreads}, kernel, params, plan);
+                     CeilDiv(pooled.channels, lanes * C::kCount)};
+  Launch(stream, {CeilDiv<int64_t>(all, points), kThreads}, kernel, params, plan);
 }
 
 }  // namespace
@@ -155,15 +176,15 @@ void LaunchChunks(CudaStream stream, void (*kernel)(Params, Plan), const Params&
 template <typename T>
 void WarpQuads(CudaStream stream, const WarpParams<T>& params) {
   if (params.maps.IsPacked(params.geometry) && params.geometry.pooled.IsPacked(params.pooled))
-    return LaunchChunks<PackedChannels<T>>(stream, WarpKernel<PackedChannels<T>>, params);
-  LaunchChunks<FewChannels<T>>(stream, WarpKernel<FewChannels<T>>, params);
+    return LaunchRuns<PackedChannels<T>>(stream, WarpKernel<PackedChannels<T>>, params);
+  LaunchRuns<FewChannels<T>>(stream, WarpKernel<FewChannels<T>>, params);
 }
 
 template <typename T>
 void WarpSlopes(CudaStream stream, const WarpSlopeParams<T>& params) {
   if (params.maps.IsPacked(params.geometry) && params.geometry.pooled.IsPacked(params.pooled.data))
-    return LaunchChunks<PackedChannels<T>>(stream, SlopeKernel<PackedChannels<T>>, params);
-  LaunchChunks<FewChannels<T>>(stream, SlopeKernel<FewChannels<T>>, params);
+    return LaunchRuns<PackedChannels<T>>(stream, SlopeKernel<PackedChannels<T>>, params);
+  LaunchRuns<FewChannels<T>>(stream, SlopeKernel<FewChannels<T>>, params);
 }
 
 JO_INSTANTIATE_FOR_FLOATS(WarpQuads, CudaStream, WarpParams);

@@ -61,7 +61,7 @@ void WarpSpread(CudaStream stream, const WarpSpreadParams<T>& params) {
   using ByPixel = GatherPoints<T>;
   const Planes& map = params.geometry.maps[0];
   if (map.channels <= 8 && map.pixels() >= 128 * 128)
-    return LaunchTiles<ByPixel>(stream, params, {ByPixel::kRows, ByPixel::kColumns, 1});
+    return LaunchTiles<ByPixel>(stream, params, PlanTiles<ByPixel>(params, {ByPixel::kRows, ByPixel::kColumns, 1}));
   LaunchPatches(stream, params, {8, 4});
 }
 

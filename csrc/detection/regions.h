@@ -15,6 +15,7 @@
 #include "csrc/common/batch.h"
 #include "csrc/common/device.h"
 #include "csrc/common/planes.h"
+#include "csrc/detection/box.h"
 
 namespace jo {
 
@@ -40,6 +41,11 @@ struct Bins {
 template <typename A>
 JO_HOST_DEVICE bool IsUsable(A coordinate) {
   return std::fabs(coordinate) <= A(1 << 20);
+}
+
+template <typename A>
+JO_HOST_DEVICE bool IsUsable(const Box<A>& box) {
+  return IsUsable(box.x1) && IsUsable(box.y1) && IsUsable(box.x2) && IsUsable(box.y2);
 }
 
 template <typename A, int kMaxLevels_>
@@ -92,6 +98,7 @@ struct SpreadParams {
   Operand<T> pooled;
   BatchGroups groups[Geometry::kMaxLevels];
   T* maps[Geometry::kMaxLevels];
+  Scratch scratch;  // for the whole call; any amount will do
 };
 
 // The gradient for the tangent of one axis, which must not be given.

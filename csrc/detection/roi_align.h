@@ -91,8 +91,7 @@ struct RoiGeometry : RegionGeometry<A, 8> {
     const int level = list.LevelOf(given), image = list.ImageOf(roi);
     const Box<A> box = list.Scaled(given, level);
     const Planes &map = this->maps[level], &bins = this->pooled;
-    if (!(IsUsable(box.x1) && IsUsable(box.y1) && IsUsable(box.x2) && IsUsable(box.y2))) return {};
-    if (!this->HasImage(image) || map.pixels() == 0) return {};
+    if (!IsUsable(box) || !this->HasImage(image) || map.pixels() == 0) return {};
 
     Region region = {{box.y1, box.y2, bins.height, map.height, sampling_ratio, aligned},
                      {box.x1, box.x2, bins.width, map.width, sampling_ratio, aligned},

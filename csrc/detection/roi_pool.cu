@@ -1,6 +1,7 @@
 // roi_align on the GPU.
 // Strategy: a block takes a tile of one region's bins, and a thread a few channels of one bin after another.
 // Bound: the cache where regions overlap, and so read the map many times over; else memory.
+// Summing each row of the map once for a column of bins reads 40% less, but waits longer, and gains nothing.
 // Determinism: each output is summed in a fixed order, by one thread or by four.
 #include "csrc/detection/roi_pooler.cuh"
 
@@ -25,22 +26,48 @@ __device__ void Unstage(const T* stage, int channels, int bins, int pitch, T* ou
   }
 }
 
+// A block's share of the work, with its tables built.
+template <typename C, typename T = typename C::Element>
+struct Block {
+  int item, tile, roi, part;
+  TilePooler<C> pooler;
+
+  __device__ Block(const RoiPoolParams<T>& params, const Plan& plan, char* shared)
+      : item(blockIdx.x),
+        tile(plan.tiles.Take(item)),
+        roi(plan.rois.Take(item)),
+        part(plan.parts.Take(item)),
+        pooler(plan, params.geometry, tile, shared, [&] { return params.geometry.RegionOf(item, roi); }) {}
+
+  // The first channel of its first bin.
+  __device__ T* Out(const RoiPoolParams<T>& params) const {
+    const Planes& pooled = params.geometry.pooled;
+    return params.pooled + pooled.Offset(int64_t{item} * pooled.count + roi) +
+           int64_t{pooler.first_bin()} * pooled.pixel_stride();
+  }
+};
+
+// One pack a thread, which takes fewer registers.
+using ThinChannels = Channels<float, 4, 4>;
+
+template <typename C>
+constexpr int kBlocksPerProcessor = std::is_same_v<C, ThinChannels>                      ? 5
+                                    : sizeof(typename C::Element) == 4 && !C::kWholeWarp ? 4
+                                                                                         : 3;
+
 // With `kStaged`, results pass through shared memory to be written channels first.
 template <typename C, bool kStaged, typename T = typename C::Element>
-__global__ __launch_bounds__(kMaxThreads, sizeof(T) == 4 && !C::kWholeWarp ? 4 : 3) void PoolKernel(
-    const __grid_constant__ RoiPoolParams<T> params, const __grid_constant__ Plan plan) {
+__global__ __launch_bounds__(kMaxThreads,
+                             kBlocksPerProcessor<C>) void PoolKernel(const __grid_constant__ RoiPoolParams<T> params,
+                                                                     const __grid_constant__ Plan plan) {
   extern __shared__ __align__(16) char shared[];
   const Planes& pooled = params.geometry.pooled;
-  int item = blockIdx.x;
-  const int tile = plan.tiles.Take(item);
-  T* out = params.pooled + pooled.Offset(item);
-  const int roi = plan.rois.Take(item);
-  const TilePooler<C> pooler(plan, params.geometry, tile, shared, [&] { return params.geometry.RegionOf(item, roi); });
-  out += int64_t{pooler.first_bin()} * pooled.pixel_stride();
-
-  for (int slice = 0; slice < plan.slices; ++slice) {
+  const Block<C> block(params, plan, shared);
+  const TilePooler<C>& pooler = block.pooler;
+  T* out = block.Out(params);
+  for (int slice = block.part; slice < plan.slices; slice += plan.parts.value()) {
     const C channels = ChannelsOfThread<C>(plan, slice, pooled.channels);
-    const typename C::Reader reader = pooler.ReaderOf(channels, params.geometry, params.maps, item);
+    const typename C::Reader reader = pooler.ReaderOf(channels, params.geometry, params.maps, block.item);
     if constexpr (kStaged) {
       const int width = plan.lanes.value() * C::kCount, first = slice * width;
       const int pitch = pooler.bins() | 1;  // odd, for the banks
@@ -68,34 +95,45 @@ __global__ __launch_bounds__(kMaxThreads,
                                                                       const __grid_constant__ Plan plan) {
   extern __shared__ __align__(16) char shared[];
   const Planes& pooled = params.geometry.pooled;
-  int item = blockIdx.x;
-  const int tile = plan.tiles.Take(item);
-  T* out = params.pooled + pooled.Offset(item);
-  const int roi = plan.rois.Take(item);
-  const TilePooler<C> pooler(plan, params.geometry, tile, shared, [&] { return params.geometry.RegionOf(item, roi); });
+  const Block<C> block(params, plan, shared);
+  const TilePooler<C>& pooler = block.pooler;
   for (int slice = threadIdx.x / kWarpSize; slice * C::kCount < pooled.channels; slice += blockDim.x / kWarpSize) {
     const C channels(slice, 0, 1, pooled.channels);
-    T* first = out + channels.Channel(0) * pooled.channel_stride() + pooler.first_bin();
-    pooler.ForEachValue(pooler.ReaderOf(channels, params.geometry, params.maps, item),
+    T* first = block.Out(params) + channels.Channel(0) * pooled.channel_stride();
+    pooler.ForEachValue(pooler.ReaderOf(channels, params.geometry, params.maps, block.item),
                         [&](int bin, int c, Wide<T> sum) {
                           if (channels.Has(c)) first[c * pooled.channel_stride() + bin] = Narrow<T>(sum);
                         });
   }
 }
 
+template <typename T>
+void LaunchBlocks(CudaStream stream, void (*kernel)(RoiPoolParams<T>, Plan), const RoiPoolParams<T>& params,
+                  const Plan& plan) {
+  const int64_t rois = int64_t{params.geometry.batch} * params.geometry.pooled.count;
+  const int64_t blocks = rois * plan.tiles.value() * plan.parts.value();
+  Launch(stream, {blocks, plan.threads, size_t(plan.shared_bytes)}, kernel, params, plan);
+}
+
 template <typename C, bool kStaged, typename T>
-void LaunchPool(CudaStream stream, const RoiPoolParams<T>& params) {
-  const Plan plan = MakePlan<C>(params.geometry, kStaged, true);
-  const int64_t blocks = int64_t{params.geometry.batch} * params.geometry.pooled.count * plan.tiles.value();
-  Launch(stream, {blocks, plan.threads, size_t(plan.shared_bytes)}, PoolKernel<C, kStaged>, params, plan);
+void LaunchPool(CudaStream stream, const RoiPoolParams<T>& params, bool apart = false) {
+  LaunchBlocks(stream, PoolKernel<C, kStaged>, params, MakePlan<C>(params.geometry, kStaged, true, apart));
 }
 
 template <typename C, typename T>
 void LaunchPlanes(CudaStream stream, const RoiPoolParams<T>& params) {
-  const Plan plan = MakePlan<C>(params.geometry, false, true);
-  const int64_t blocks = int64_t{params.geometry.batch} * params.geometry.pooled.count * plan.tiles.value();
-  const int warps = Min(CeilDiv(params.geometry.channels(), C::kCount), kMaxThreads / kWarpSize);
-  Launch(stream, {blocks, warps * kWarpSize, size_t(plan.shared_bytes)}, PlanesKernel<C>, params, plan);
+  Plan plan = MakePlan<C>(params.geometry, false, true);
+  plan.threads = Min(CeilDiv(params.geometry.channels(), C::kCount), kMaxThreads / kWarpSize) * kWarpSize;
+  LaunchBlocks(stream, PlanesKernel<C>, params, plan);
+}
+
+// Whether a batch item has fewer bins than pixels.
+template <typename A>
+bool HasFewBins(const RoiGeometry<A>& geometry) {
+  int64_t pixels = 0;
+  for (int level = 0; level < geometry.levels; ++level)
+    pixels += int64_t{geometry.maps[level].count} * geometry.maps[level].pixels();
+  return int64_t{geometry.pooled.count} * geometry.pooled.pixels() < pixels;
 }
 
 }  // namespace
@@ -110,7 +148,15 @@ void RoiPool(CudaStream stream, const RoiPoolParams<T>& params) {
     if (packed) return LaunchPool<PackedChannels<T>, true>(stream, params);
     return LaunchPool<FewChannels<T>, true>(stream, params);
   }
-  if (packed && pooled.IsPacked(params.pooled)) return LaunchPool<PackedChannels<T>, false>(stream, params);
+  if (packed && pooled.IsPacked(params.pooled)) {
+    // With part of the channels at a time, what an image's rois share of large maps stays in L2 (H100, a pyramid of
+    // 256 channels: 189 us against 207).
+    if constexpr (std::is_same_v<T, float>) {
+      if (map.channels > kWarpSize * ThinChannels::kCount && HasFewBins(params.geometry))
+        return LaunchPool<ThinChannels, false>(stream, params, /*apart=*/true);
+    }
+    return LaunchPool<PackedChannels<T>, false>(stream, params);
+  }
   if (map.channels_first || map.channels <= kWarpSize * FewChannels<T>::kCount)
     return LaunchPool<FewChannels<T>, false>(stream, params);
   LaunchPool<LooseChannels<T, true>, false>(stream, params);

@@ -22,6 +22,7 @@ struct alignas(2 * sizeof(A)) Tap {
 // A tile is whole rows of bins or part of one row, so its bins are consecutive in the result.
 struct Plan {
   Divisor lanes, rows, columns, across, tiles, rois;
+  Divisor parts;  // blocks among which a tile's slices of channels are dealt out
   int slices;
   int row_taps, column_taps;  // room in the tables
   int stage_at;               // where in shared memory a channels-first result is turned
@@ -172,8 +173,8 @@ class TilePooler {
 #pragma unroll
     for (int j = 0; j < kWidth; ++j) across[j] = columns[j];
 #pragma unroll 1
-    for (int i = 0; i < height; ++i) {
-      const Tap<A> row = rows[i];
+    for (const Tap<A>* end = rows + height; rows != end; ++rows) {
+      const Tap<A> row = *rows;
       typename C::Values values[kWidth];
 #pragma unroll
       for (int j = 0; j < kWidth; ++j) values[j] = map.At(row.pixel + across[j].pixel);
@@ -222,9 +223,10 @@ __device__ C ChannelsOfThread(const Plan& plan, int slice, int channels) {
   return C(slice, plan.lanes.Take(thread), plan.lanes.value(), channels);
 }
 
-// `split` cuts regions into more tiles when there are too few of them to fill the card.
+// `split` cuts regions into more tiles when there are too few of them to fill the card. `apart` gives each slice of
+// channels its own blocks.
 template <typename C, typename A>
-Plan MakePlan(const RoiGeometry<A>& geometry, bool staged, bool split) {
+Plan MakePlan(const RoiGeometry<A>& geometry, bool staged, bool split, bool apart = false) {
   constexpr int kMaxBins = 2048, kTableTaps = kTableBytes / sizeof(Tap<A>);
   constexpr int kBytes = C::kCount * sizeof(typename C::Element);
   const Planes& pooled = geometry.pooled;
@@ -256,6 +258,7 @@ Plan MakePlan(const RoiGeometry<A>& geometry, bool staged, bool split) {
   Plan plan = {Divisor(lanes),  Divisor(rows),          Divisor(columns),
                Divisor(across), Divisor(across * down), Divisor(pooled.count)};
   plan.slices = CeilDiv(map.channels, lanes * C::kCount);
+  plan.parts = Divisor(apart ? plan.slices : 1);
   plan.row_taps = rows * row_room, plan.column_taps = columns * column_room;
   plan.shared_bytes = (plan.row_taps + plan.column_taps) * sizeof(Tap<A>) + (rows + columns) * sizeof(int);
   if (staged) {
@@ -266,9 +269,9 @@ Plan MakePlan(const RoiGeometry<A>& geometry, bool staged, bool split) {
   // As few passes over the tile as the block allows, and no more threads than those need. Where instructions
   // are the limit, smaller blocks leave fewer warps idle while the tables are built (H100, 7 x 7 x 256: 79 us
   // against 89 in bfloat16). Where the cache is, larger ones win (108 us against 116 in float32).
-  const int threads = (kBytes <= 16 || C::kWholeWarp) && lanes > 1 ? kMaxThreads / 2 : kMaxThreads;
+  const int threads = !apart && (kBytes <= 16 || C::kWholeWarp) && lanes > 1 ? kMaxThreads / 2 : kMaxThreads;
   const int passes = CeilDiv(rows * columns, threads / lanes);
-  plan.threads = CeilDiv(CeilDiv(rows * columns, passes) * lanes, kWarpSize) * kWarpSize;
+  plan.threads = apart ? threads : CeilDiv(CeilDiv(rows * columns, passes) * lanes, kWarpSize) * kWarpSize;
   return plan;
 }
 

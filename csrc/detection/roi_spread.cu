@@ -1,6 +1,7 @@
 // The transpose of roi_align on the GPU: which gather suits which maps.
 #include "csrc/detection/roi_spread_by_bin.cuh"
 #include "csrc/detection/roi_spread_by_pixel.cuh"
+#include "csrc/detection/roi_tile_order.cuh"
 #include "csrc/detection/spread_by_patch.cuh"
 
 namespace jo {
@@ -8,29 +9,35 @@ namespace {
 
 // Kernel times on an H100 for 512 rois an image, 7 x 7 bins and a 50 x 84 x 256 float32 map:
 //                  8 images   1 image
-//   Throughput     176 us     57 us     (148 us for 8 in bfloat16)
+//   Throughput     175 us     57 us     (139 us for 8 in bfloat16)
 //   Latency        199 us     50 us
 // Without gain: tiles of 2 x 2 pixels, 4 channels a thread, more loads in flight, prefetching to L1.
+// Ordering the tiles saves a tenth, except where memory is the limit: neighbours then no longer share bins in L2.
 template <typename T>
 struct Throughput {
   static constexpr int kRows = 4, kColumns = 4, kWarpsPerPatch = 2, kInFlight = 4;
   static constexpr int kBlocksPerProcessor = sizeof(T) == 2 ? 3 : 2;
+  static constexpr bool kOrdered = sizeof(T) == 2;
 };
 
 // For too few tiles to hide the most crowded one.
 struct Latency {
   static constexpr int kRows = 2, kColumns = 4, kWarpsPerPatch = 4, kInFlight = 4, kBlocksPerProcessor = 2;
+  static constexpr bool kOrdered = true;
 };
 
 // Loads of single values take more registers.
 struct Loose {
   static constexpr int kRows = 4, kColumns = 4, kWarpsPerPatch = 2, kInFlight = 2, kBlocksPerProcessor = 2;
+  static constexpr bool kOrdered = true;
 };
 
 template <typename C, typename Tuning, typename T>
 void LaunchByBin(CudaStream stream, const RoiSpreadParams<T>& params) {
   const TileShape shape = {Tuning::kRows, Tuning::kColumns, LanesFor<C>(params.geometry.channels())};
-  LaunchTiles<SpreadByBin<C, Tuning>>(stream, params, shape);
+  auto plan = PlanTiles<SpreadByBin<C, Tuning>>(params, shape);
+  if (Tuning::kOrdered) tile_order::Arrange(stream, params, Tuning::kBlocksPerProcessor, plan);
+  LaunchTiles<SpreadByBin<C, Tuning>>(stream, params, plan);
 }
 
 }  // namespace
@@ -39,7 +46,7 @@ template <typename T>
 void RoiSpread(CudaStream stream, const RoiSpreadParams<T>& params) {
   const Planes &map = params.geometry.maps[0], &pooled = params.geometry.pooled;
   if (map.channels <= 16 && map.pixels() >= 128 * 128)
-    return LaunchTiles<SpreadByPixel<T>>(stream, params, {16, 16, 1});
+    return LaunchTiles<SpreadByPixel<T>>(stream, params, PlanTiles<SpreadByPixel<T>>(params, {16, 16, 1}));
 
   // With fewer bins than pixels, most tiles have little to do but be written.
   const int64_t pixels = CountPixels(params);

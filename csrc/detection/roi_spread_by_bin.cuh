@@ -10,6 +10,7 @@
 #include <cub/warp/warp_scan.cuh>
 
 #include "csrc/common/channels.cuh"
+#include "csrc/detection/patch_sums.cuh"
 #include "csrc/detection/roi_align.h"
 #include "csrc/detection/spread_tiles.cuh"
 
@@ -33,9 +34,7 @@ class SpreadByBin {
   static constexpr int kNoBin = kBins;            // a slot with no weight, which pads the queues
   static_assert(kPatches * kWarpsPerPatch * kWarpSize == kThreads);
 
-  struct alignas(16) Weights {
-    A of[4];
-  };
+  using Weights = PatchWeights<A>;
 
   struct Lists {
     typename Search::Shared search;
@@ -127,7 +126,8 @@ class SpreadByBin {
       const Visitor<RoiSpreadParams<T>>& visitor = lists.search.visitors[v];
       const int64_t offset = visitor.offset + int64_t{p * pooled.width + q} * pooled.pixel_stride();
       lists.bytes[threadIdx.x] = offset * sizeof(T);
-      if (!pooled.channels_first) Prefetch(params_.pooled.data + offset);
+      if (!pooled.channels_first)
+        Prefetch(params_.pooled.data + offset, tile_.slice, lanes() * kChannels, pooled.channels);
       RoiAxis<A>(visitor.region.y).Weights(p, tile_.rows.begin, down);
       RoiAxis<A>(visitor.region.x).Weights(q, tile_.columns.begin, across);
     }
@@ -138,20 +138,13 @@ class SpreadByBin {
 #pragma unroll
       for (int k = 0; k < 4; ++k) {
         const A y = down[patch / kAcross * 2 + k / 2], x = across[patch % kAcross * 2 + k % 2];
-        weights.of[k] = y != 0 && x != 0 ? y * x : A(0);  // a tangent may be NaN
+        weights.of[k] = PixelWeight(y, x);
         touches |= weights.of[k] != 0;
       }
       lists.weights[patch][threadIdx.x] = weights;
       const uint32_t ballot = __ballot_sync(kAllLanes, touches);
       if (Lane() == 0) lists.touches[patch][Warp()] = ballot;
     }
-  }
-
-  // Starts this slice of a bin on its way from memory to L2.
-  __device__ void Prefetch(const T* bin) const {
-    const int begin = tile_.slice * lanes() * kChannels,
-              end = Min(begin + lanes() * kChannels, params_.geometry.channels());
-    for (int c = begin; c < end; c += 128 / sizeof(T)) asm volatile("prefetch.global.L2 [%0];" ::"l"(bin + c));
   }
 
   // Deals the bins that touch this warp's patch to its warps in turn. Returns how many this warp got.
@@ -186,18 +179,7 @@ class SpreadByBin {
         values[i] = reader.AtByte(lists.bytes[bins[i]]);
       }
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const Weights weights = all_weights[bins[i]];
-#pragma unroll
-        for (int c = 0; c < kChannels; ++c) {
-          const A value = values[i][c];
-#pragma unroll
-          for (int k = 0; k < 4; ++k) {
-            // Skipped rather than multiplied by 0, so a NaN reaches only the pixels that its bin reads.
-            if (weights.of[k] != 0) sums_[k][c] = fma(weights.of[k], value, sums_[k][c]);
-          }
-        }
-      }
+      for (int i = 0; i < kInFlight; ++i) Weights(all_weights[bins[i]]).Add(values[i], sums_);
     }
   }
 
@@ -206,11 +188,7 @@ class SpreadByBin {
     const auto pixel_of = [](int k) {
       return (Patch() / kAcross * 2 + k / 2) * kColumns + Patch() % kAcross * 2 + k % 2;
     };
-    for (int distance = lanes(); distance < kWarpSize; distance *= 2) {
-#pragma unroll
-      for (int i = 0; i < 4 * kChannels; ++i)
-        sums_[i % 4][i / 4] += __shfl_xor_sync(kAllLanes, sums_[i % 4][i / 4], distance);
-    }
+    SumWorkers(lanes(), sums_);
     for (int turn = 0; turn < kWarpsPerPatch; ++turn) {
       if (Warp() / kPatches == turn) {
 #pragma unroll

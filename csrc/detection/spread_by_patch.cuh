@@ -8,6 +8,7 @@
 #pragma once
 
 #include "csrc/common/channels.cuh"
+#include "csrc/detection/patch_sums.cuh"
 #include "csrc/detection/sampler.h"
 #include "csrc/detection/spread_tiles.cuh"
 
@@ -31,9 +32,7 @@ class SpreadByPatch {
   using Search = VisitorSearch<Params, kThreads>;
   static constexpr int kWarps = kThreads / kWarpSize, kWidth = 4, kMaxHeight = 4;
 
-  struct alignas(16) RowWeights {
-    A of[kWidth];
-  };
+  using RowWeights = PatchWeights<A>;
 
   // Lane n fills slot n + 1. Slot 0 has no weight, and pads a row's last loads.
   struct List {
@@ -63,7 +62,8 @@ class SpreadByPatch {
     const int rounds = Clamp<int64_t>(patches / (kWarps * enough), 1, limits.most);
     const bool channels_first = params.geometry.maps[0].channels_first;
     const int across = channels_first ? kWarps : rounds * kWarps * height >= 16 ? 2 : 1;
-    LaunchTiles<SpreadByPatch>(stream, params, {rounds * kWarps / across * height, across * kWidth, lanes},
+    const TileShape shape = {rounds * kWarps / across * height, across * kWidth, lanes};
+    LaunchTiles<SpreadByPatch>(stream, params, PlanTiles<SpreadByPatch>(params, shape),
                                channels_first ? sizeof(Stage) : 0);
   }
 
@@ -98,7 +98,7 @@ class SpreadByPatch {
           AddVisitors(shared_.search.visitors + first, visitors - first, top, left, sums);
       } while (!has_all && !search.done());
       search.Restart();
-      SumWorkers(sums);
+      SumWorkers(lanes() * kMaxHeight, sums);
       map.channels_first ? StoreChannelsFirst(top, sums) : StoreChannelsLast(top, left, sums);
     }
   }
@@ -140,20 +140,13 @@ class SpreadByPatch {
         const Planes& pooled = params_.geometry.pooled;
         const int64_t offset = visitors[v].offset + int64_t{p * pooled.width + q} * pooled.pixel_stride();
         list_.bytes[Lane() + 1] = offset * sizeof(T);
-        if (!pooled.channels_first) Prefetch(params_.pooled.data + offset);
+        if (!pooled.channels_first)
+          Prefetch(params_.pooled.data + offset, tile_.slice, lanes() * kChannels, pooled.channels);
         visitors[v].region.Weights(p, q, top, left, down, across);
       }
       AddBins(ListWeights(down, across), sums);
       __syncwarp();
     }
-  }
-
-  // A row loads its bins a few at a time, and would otherwise wait for memory each time.
-  __device__ void Prefetch(const T* bin) const {
-    const int first = tile_.slice * lanes() * kChannels,
-              end = Min(first + lanes() * kChannels, params_.geometry.channels());
-#pragma unroll 1
-    for (int c = first; c < end; c += 128 / sizeof(T)) asm volatile("prefetch.global.L2 [%0];" ::"l"(bin + c));
   }
 
   // Returns the lanes whose bins this thread is to add.
@@ -190,26 +183,7 @@ class SpreadByPatch {
         values[i] = reader.AtByte(list_.bytes[slots[i]]);
       }
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const RowWeights weights = all_weights[slots[i]];
-#pragma unroll
-        for (int c = 0; c < kChannels; ++c) {
-          const A value = values[i][c];
-#pragma unroll
-          for (int k = 0; k < kWidth; ++k) {
-            if (weights.of[k] != 0) sums[k][c] = fma(weights.of[k], value, sums[k][c]);
-          }
-        }
-      }
-    }
-  }
-
-  __device__ void SumWorkers(A (&sums)[kWidth][kChannels]) const {
-#pragma unroll 1
-    for (int distance = lanes() * kMaxHeight; distance < kWarpSize; distance *= 2) {
-#pragma unroll
-      for (int i = 0; i < kWidth * kChannels; ++i)
-        sums[i % kWidth][i / kWidth] += __shfl_xor_sync(kAllLanes, sums[i % kWidth][i / kWidth], distance);
+      for (int i = 0; i < kInFlight; ++i) RowWeights(all_weights[slots[i]]).Add(values[i], sums);
     }
   }
 

@@ -26,6 +26,8 @@ struct TilePlan {
   int rows, columns;
   Divisor lanes, slices, images, regions;
   Level levels[kMaxLevels];
+  int64_t blocks;
+  uint16_t* order;  // optional: each level's tiles, in the order to take them
 };
 
 template <typename Params>
@@ -41,6 +43,7 @@ struct Tile : Window {
     while (kMaxLevels > 1 && static_cast<int>(blockIdx.x) < plan.levels[level].first_block) ++level;
     group = blockIdx.x - plan.levels[level].first_block;
     slice = plan.slices.Take(group);
+    if (plan.order) group = plan.order[plan.slices.Quotient(blockIdx.x)];
     columns.begin = plan.levels[level].across.Take(group) * plan.columns, columns.end = columns.begin + plan.columns;
     rows.begin = plan.levels[level].down.Take(group) * plan.rows, rows.end = rows.begin + plan.rows;
     image = plan.images.Take(group);
@@ -179,24 +182,28 @@ bool IsPacked(const Params& params) {
   return params.geometry.pooled.IsPacked(params.pooled.data);
 }
 
-// Launches `Kernel::Run` with a block for each tile and slice of channels.
+// A block for each tile and slice of channels.
 template <typename Kernel, typename Params>
-void LaunchTiles(CudaStream stream, const Params& params, TileShape shape, size_t shared_bytes = 0) {
+PlanOf<Params> PlanTiles(const Params& params, TileShape shape) {
   const auto& geometry = params.geometry;
   const int slices = CeilDiv(geometry.channels(), shape.lanes * Kernel::kChannels), images = geometry.maps[0].count;
   PlanOf<Params> plan = {shape.rows,      shape.columns,   Divisor(shape.lanes),
                          Divisor(slices), Divisor(images), Divisor(Max(geometry.pooled.count, 1))};
-  int64_t blocks = 0;
   for (int level = geometry.levels - 1; level >= 0; --level) {
     const Planes& map = geometry.maps[level];
     const int across = CeilDiv(map.width, shape.columns), down = CeilDiv(map.height, shape.rows);
-    plan.levels[level] = {static_cast<int>(blocks), Divisor(Max(across, 1)), Divisor(Max(down, 1))};
-    blocks += int64_t{params.groups[level].groups} * images * down * across * slices;
+    plan.levels[level] = {static_cast<int>(plan.blocks), Divisor(Max(across, 1)), Divisor(Max(down, 1))};
+    plan.blocks += int64_t{params.groups[level].groups} * images * down * across * slices;
   }
+  return plan;
+}
+
+template <typename Kernel, typename Params>
+void LaunchTiles(CudaStream stream, const Params& params, const PlanOf<Params>& plan, size_t shared_bytes = 0) {
   if (sizeof(typename Kernel::Shared) + shared_bytes > kDefaultSharedBytes)
     CheckCuda(
         cudaFuncSetAttribute(TileKernel<Kernel, Params>, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
-  Launch(stream, {blocks, Kernel::kThreads, shared_bytes}, TileKernel<Kernel, Params>, params, plan);
+  Launch(stream, {plan.blocks, Kernel::kThreads, shared_bytes}, TileKernel<Kernel, Params>, params, plan);
 }
 
 }  // namespace jo

@@ -12,6 +12,7 @@ primitive is given some terms and solves for another, its target. So:
 The term "map" is a list of levels. A level with no pixels adds nothing to the sum, so it stands for zeros at no cost.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ from jax_ops.core.sharding import Shard, Summed
 Terms = dict[str, Any]
 
 _ARRAYS = {"pooled": ("map",), "map": ("pooled",), "x": ("map", "pooled"), "y": ("map", "pooled")}
+_MOST_SCRATCH = 2**14 + 16  # as in csrc/detection/roi_tile_order.cuh, and room to align it
 
 
 @dataclass(frozen=True)
@@ -134,6 +136,7 @@ class RegionPrimitives:
             levels=len(map_sizes or terms["map"]),
             map_channels_first=geometry.channels_first and "map" not in turned,
             pooled_channels_first=geometry.channels_first and "pooled" not in turned,
+            scratch_bytes=_scratch_bytes(terms["pooled"], map_sizes) if target == "map" else None,
             **geometry.attributes(),
             **({"axis": "xy".index(target)} if target in ("x", "y") else {"described": described}),
         )
@@ -180,6 +183,12 @@ class RegionPrimitives:
         sizes = [geometry.sizes(x.core)[:3] if isinstance(x, Linear) else (x.shape[-4], 0, 0) for x in levels]
         found = self._solve("map", terms, geometry, summed=summed, map_sizes=tuple(sizes))
         return [gradient for gradient, x in zip(found, levels, strict=True) if isinstance(x, Linear)]
+
+
+def _scratch_bytes(pooled: Array, map_sizes: Sequence[tuple[int, int, int]]) -> int:
+    """Room for the GPU to put the tiles of the maps in order. It does without where that is too little."""
+    pixels = math.prod(pooled.shape[:-4]) * sum(map(math.prod, map_sizes))
+    return min(pixels // 2, _MOST_SCRATCH) if isinstance(pixels, int) else _MOST_SCRATCH
 
 
 def _no_pixels(level: Array, geometry: Geometry) -> Array:

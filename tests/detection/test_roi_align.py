@@ -98,6 +98,17 @@ def test_few_rois_on_a_large_map(device, rng, x64, dtype, layout, channels, widt
     check(rng, normal(rng, 23, width, channels, dtype=jnp.dtype(dtype)), rois, (2, 11), layout, edges=False)
 
 
+@pytest.mark.parametrize(("dtype", "channels"), [("bfloat16", 8), ("float32", 19), ("float16", 264)])
+@pytest.mark.parametrize("shape", [(3, 57, 61), (900, 3, 5), (1, 2, 4500)], ids=str)
+def test_many_rois_on_more_tiles_than_run_at_once(device, rng, dtype, channels, shape):
+    """The GPU then takes the tiles in order of their cost."""
+    rois, index = regions(rng, 120, height=shape[1], width=shape[2]), rng.integers(-1, shape[0], 120)
+    rois[:4] = [[nan, 0, 1, 1], [0, 0, 1e9, 1], [-9e3, -9e3, 9e3, 9e3], rois[3, [2, 3, 0, 1]]]
+    features = normal(rng, *shape, channels, dtype=jnp.dtype(dtype))
+    rois[3:] = np.round(rois[3:] * 8) / 8  # exact in float32 on a wide map
+    check(rng, features, rois, (8, 16), edges=False, sampling_ratio=1, image_index=index)
+
+
 def test_bins_with_thousands_of_taps(device, rng, x64):
     rois = np.array([[-50.3, 0.2, 2950.4, 1.7], [10.1, 0.3, 20.2, 1.4]])
     check(rng, normal(rng, 2, 3000, 2, dtype=float), rois, (1, 2))

@@ -32,6 +32,7 @@ struct WarpHandler {
 struct WarpSpreadHandler {
   template <typename T>
   static void Run(const Context& context, const Call& call) {
+    if (call.empty(/*scratch=*/1)) return;
     WarpSpread<T>(context.device(), QuadOperands::Read<WarpSpreadParams<T>>(call));
   }
 };

@@ -52,6 +52,7 @@ struct RegionReader {
     params.pooled = call.Input<T>(0, ShapeOf(params.geometry.pooled));
     for (int level = 0; level < params.geometry.levels; ++level)
       params.maps[level] = call.Output<T>(level, ShapeOf(params.geometry.maps[level]), &params.groups[level]);
+    params.scratch = call.Workspace(params.geometry.levels, /*per_item=*/false);
   }
 
   template <typename T, typename Geometry>

@@ -27,6 +27,7 @@ struct RoiPoolHandler {
 struct RoiSpreadHandler {
   template <typename T>
   static void Run(const Context& context, const Call& call) {
+    if (call.empty(/*scratch=*/1)) return;
     RoiSpread<T>(context.device(), RoiOperands::Read<RoiSpreadParams<T>>(call));
   }
 };
