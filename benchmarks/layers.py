@@ -10,13 +10,12 @@ import numpy as np
 from jax import Array
 
 import jax_ops as jo
-from benchmarks import peers_jax
+from benchmarks import peers_jax, workloads
 from benchmarks.harness import Contest, batch_of, has_torch, jax_call, relative_error, torch, torch_call
 
 
-def _noise(dtype: Any, *shapes: tuple[int, ...]) -> list[Array]:
-    make = jax.jit(lambda key, shape: jax.random.normal(key, shape).astype(dtype), static_argnums=1)
-    return [make(jax.random.key(seed), shape) for seed, shape in enumerate(shapes)]
+def _arrays(dtype: Any, *shapes: tuple[int, ...]) -> list[Array]:
+    return [workloads.noise(shape, dtype, seed) for seed, shape in enumerate(shapes)]
 
 
 def _samples(arrays: Any) -> np.ndarray:
@@ -48,7 +47,7 @@ def row_conv(
     unaligned: bool = False,
 ) -> Contest:
     shape = (batch_of(batch), steps, channels)
-    x, kernel, cotangent = _noise(dtype, shape, (taps, channels), shape)
+    x, kernel, cotangent = _arrays(dtype, shape, (taps, channels), shape)
     lengths = np.random.default_rng(0).integers(steps // 2, steps, shape[0], np.int32) if ragged else None
 
     def call(op: Callable[..., Array], **options: Any) -> Any:
@@ -85,10 +84,10 @@ def resnet_unit(
 ) -> Contest:
     """A 1 x 1 unit with a residual: its value, and the gradients for all five inputs."""
     image = (batch_of(batch), side, side)
-    x, kernel, residual, cotangent = _noise(
+    x, kernel, residual, cotangent = _arrays(
         dtype, (*image, channels[0]), (1, 1, *channels), *[(*image, channels[1])] * 2
     )
-    scale, bias = _noise(np.float32, channels[1:], channels[1:])
+    scale, bias = _arrays(np.float32, channels[1:], channels[1:])
 
     def ours(residual: Array, x: Array, kernel: Array, scale: Array, bias: Array) -> Array:
         main = jo.ConvNorm(kernel, scale, bias, jnp.zeros_like(bias), jnp.ones_like(bias))

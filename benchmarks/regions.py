@@ -3,12 +3,12 @@
 `gradient` is None for the op itself, "features" for its gradient for the maps, or "regions" for the coordinates.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import jax_ops as jo
@@ -27,19 +27,12 @@ from benchmarks.harness import (
 )
 
 _STRIDES = 4, 8, 16, 32
-_repeat = jax.jit(jnp.resize, static_argnums=1)
 
 
-def _noise(channels: int, dtype: Any, layout: str) -> Callable[..., jax.Array]:
-    """Makes arrays from a shape without its channels."""
-    rng = np.random.default_rng(1)
-
-    def noise(*shape: int) -> jax.Array:
-        shape = (*shape, channels) if layout == "NHWC" else (*shape[:-2], channels, *shape[-2:])
-        tile = rng.standard_normal(1_000_003, np.float32)  # a prime length, so no two pictures are alike
-        return _repeat(tile.astype(dtype), shape)
-
-    return noise
+def _pictures(channels: int, dtype: Any, layout: str, *shape: int) -> jax.Array:
+    """`shape` is without the channels."""
+    shape = (*shape, channels) if layout == "NHWC" else (*shape[:-2], channels, *shape[-2:])
+    return workloads.noise(shape, dtype, seed=math.prod(shape))
 
 
 def _work(gradient: str | None, cotangent: Any, features: Any, regions: Any, op: Callable[..., Any]) -> tuple[Any, ...]:
@@ -93,7 +86,7 @@ def roi_align(
     rois = workloads.detections(batch, count, per_object=8)[0]
     if one_spot:
         rois[:] = one_spot
-    noise = _noise(channels, dtype, layout)
+    noise = partial(_pictures, channels, dtype, layout)
     features = noise(batch, workloads.HEIGHT // stride, workloads.WIDTH // stride)
     cotangent = noise(batch, count, bins, bins) if gradient else None
     work = partial(_work, gradient, cotangent, features, rois)
@@ -144,7 +137,7 @@ def multiscale(
     rois = workloads.detections(batch, count, per_object=8)[0]
     if one_spot:
         rois[:] = one_spot
-    noise = _noise(channels, dtype, layout)
+    noise = partial(_pictures, channels, dtype, layout)
     features = [noise(batch, workloads.HEIGHT // stride, workloads.WIDTH // stride) for stride in _STRIDES]
     cotangent = noise(batch, count, 7, 7) if gradient else None
     work = partial(_work, gradient, cotangent, features, rois)
@@ -202,7 +195,7 @@ def perspective(
         quads[:] = (600, 400), (790, 420), (788, 445), (598, 424)
     if triangles:
         quads[..., 1, :] = quads[..., 0, :] + (quads[..., 1, :] - quads[..., 0, :]) * 1e-4
-    noise = _noise(channels, dtype, layout)
+    noise = partial(_pictures, channels, dtype, layout)
     features = noise(batch, workloads.HEIGHT // 4, workloads.WIDTH // 4)
     cotangent = noise(batch, count, *size) if gradient else None
 

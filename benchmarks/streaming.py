@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,19 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ops as jo
-from benchmarks import peers_jax
+from benchmarks import peers_jax, workloads
 from benchmarks.harness import Call, Contest, batch_of, has_torch, jax_call, on_gpu, torch, torch_call
 
 _SAMPLE = 1 << 20  # elements of a result that are compared
 
-
-def _noise(shape: tuple[int, ...], dtype: Any, seed: int = 0) -> jax.Array:
-    def make() -> jax.Array:
-        if jnp.issubdtype(dtype, jnp.complexfloating):
-            return jax.random.normal(jax.random.key(seed), shape, dtype)
-        return (30 * jax.random.normal(jax.random.key(seed), shape, jnp.float32)).astype(dtype)
-
-    return jax.jit(make)()
+_noise = partial(workloads.noise, scale=30)  # wide enough for integers
 
 
 def _sampled(x: Any) -> np.ndarray:

@@ -1,8 +1,11 @@
 """Benchmark inputs. Boxes cluster on objects as a detector's do, because suppression's cost depends on that."""
 
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
+from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jax_ops as jo
@@ -10,6 +13,17 @@ import jax_ops as jo
 HEIGHT, WIDTH = 800, 1344
 STRIDE = 16  # of the feature map that regions are pooled from
 CLASSES = 80
+
+
+def noise(shape: Sequence[int], dtype: Any, seed: int = 0, scale: float = 1) -> jax.Array:
+    """Normal values, made on the device from a run of prime length, so that no two rows or pictures are alike."""
+    real, imaginary = scale * np.random.default_rng(seed).standard_normal((2, 1_000_003), np.float32)
+    return _repeat(real + 1j * imaginary if jnp.issubdtype(dtype, jnp.complexfloating) else real, tuple(shape), dtype)
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _repeat(values: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    return jnp.resize(values.astype(dtype), shape)
 
 
 def objects(rng: np.random.Generator, count: int) -> np.ndarray:
