@@ -1,5 +1,5 @@
 // Tiles of the maps, and the search for the regions that touch one. The GPU's gradients for the maps are built on
-// these, as gathers: a block owns a tile and writes it once, which needs no atomics, no zero fill and no scratch.
+// these, as gathers: a block owns a tile and writes it once, which needs no atomics and no zero fill.
 #pragma once
 
 #include <cub/block/block_scan.cuh>
