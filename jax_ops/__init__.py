@@ -3,6 +3,9 @@
 The names in `__all__` and in `extend.__all__` are the whole public API. Other submodules are private and may change.
 """
 
+from jax_ops.core import versions as _versions  # noqa: F401
+
+# isort: split
 from jax_ops import extend
 from jax_ops.collectives import send_recv
 from jax_ops.core.library import kernels

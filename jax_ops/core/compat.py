@@ -1,4 +1,4 @@
-"""The one file that knows JAX's versions and private names."""
+"""The one file that knows JAX's private names, and how its supported versions differ."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -7,10 +7,10 @@ from typing import Any
 
 import jax
 from jax._src import config, core, dispatch, mesh, sharding_impls
+from jax._src.core import Primitive  # the public `jax.extend` takes 30 ms to import
 from jax._src.interpreters import partial_eval
 from jax._src.lax import lax
 from jax.core import ShapedArray
-from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import PartitionSpec
 
