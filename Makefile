@@ -1,4 +1,4 @@
-# Every target does its own set-up, in .venv. The README lists them.
+# Every target does its own set-up, in .venv. docs/building.md lists them.
 
 PYTHON ?= python3
 PADDLE_PYTHON ?= $(PYTHON)
@@ -6,10 +6,14 @@ OLD_PADDLE_PYTHON ?= python3.8
 VENV := .venv
 BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
+OLDEST_JAX := 0.10.2
+NEWEST_JAX := 0.12.*
 JAXLIB := $(abspath $(VENV))/oldest-jaxlib
 IN_PLACE := --no-build-isolation --no-deps --config-settings=build-dir=build \
 	--config-settings=cmake.define.JAX_OPS_JAXLIB_DIR=$(JAXLIB)/jaxlib
 NATIVE_SOURCES = $(shell find csrc xla_ffi benchmarks examples tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+PYTEST_ON_ALL_CORES := --numprocesses=auto --maxprocesses=8
+RUN_NOTEBOOKS := $(BIN)/jupyter nbconvert --execute --ExecutePreprocessor.record_timing=False notebooks/*.ipynb
 export PATH := $(BIN):$(PATH)
 
 # With nvcc and an NVIDIA driver, JAX's plugin for the newest CUDA that the driver runs. Without nvcc there are no
@@ -18,7 +22,8 @@ DRIVER := $(shell command -v $(or $(CUDACXX),nvcc) >/dev/null && \
 	nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -m1 -o '^[0-9][0-9]*')
 JAX := jax$(if $(DRIVER),[cuda$(shell [ $(DRIVER) -ge 580 ] && echo 13 || echo 12)])
 
-.PHONY: demo detect resnet train test test-wheel test-peers bench peers paddle lint format notebooks sanitize build clean
+.PHONY: demo detect resnet train test test-versions test-oldest test-newest test-wheel test-install test-large \
+	test-notebooks test-peers bench peers paddle lint format docs notebooks sanitize sanitize-cpu build sdist dist clean
 .NOTPARALLEL:
 
 demo: build $(VENV)/.demo
@@ -35,12 +40,39 @@ train: build $(VENV)/.train
 	$(BIN)/python -m examples.faster_rcnn.train $(ARGS)
 
 test: build $(VENV)/.test
-	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 $(ARGS)
+	$(BIN)/python -m pytest $(PYTEST_ON_ALL_CORES) $(ARGS)
+
+# A missing Python is reported at once, not after the first suite.
+test-versions:
+	@.ci/python 3.11 && .ci/python 3.12
+	$(MAKE) test-oldest test-newest
+
+test-oldest: dist-3.11
+	.ci/install "$$(.ci/python 3.11)" dist/*-cp311-*.whl '$(JAX)==$(OLDEST_JAX)' .ci/suite $(PYTEST_ON_ALL_CORES) $(ARGS)
+
+# The first line shows that the same wheel serves the oldest JAX.
+test-newest: dist-3.12
+	.ci/install "$$(.ci/python 3.12)" dist/*-cp312-*.whl 'jax==$(OLDEST_JAX)'
+	.ci/install "$$(.ci/python 3.12)" dist/*-cp312-*.whl '$(JAX)==$(NEWEST_JAX)' .ci/suite $(PYTEST_ON_ALL_CORES) $(ARGS)
 
 test-wheel: build $(VENV)/.test
 	rm -rf build/wheel
 	$(PIP) wheel --quiet --wheel-dir build/wheel $(IN_PLACE) .
+	.ci/install $(BIN)/python build/wheel/*.whl jax
 	.ci/outside build/wheel/*.whl $(BIN)/python
+
+# The wheel is built from the sdist, with nvcc if there is one. CUDACXX=none hides it from the other two.
+test-install: dist
+	.ci/install $(BIN)/python dist/*.whl '$(JAX)'
+	CUDACXX=none .ci/install $(BIN)/python dist/*.tar.gz jax
+	CUDACXX=none .ci/install $(BIN)/python "git+file://$(CURDIR)" jax
+
+# One process, as each test fills much of the GPU.
+test-large: build $(VENV)/.test
+	$(BIN)/python -m pytest -m large $(ARGS)
+
+test-notebooks: build $(VENV)/.notebooks
+	$(RUN_NOTEBOOKS) --to notebook --output-dir out/notebooks
 
 test-peers: build $(VENV)/.test peers paddle
 	$(BIN)/python -m pytest -m peers -rfEs tests/peers --paddle-envs=$(VENV) $(ARGS)
@@ -63,8 +95,11 @@ format: $(VENV)/.lint
 	$(BIN)/ruff format .
 	@$(BIN)/clang-format -i $(NATIVE_SOURCES)
 
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build --strict --site-dir out/site
+
 notebooks: build $(VENV)/.notebooks
-	$(BIN)/jupyter nbconvert --execute --inplace --ExecutePreprocessor.record_timing=False notebooks/*.ipynb
+	$(RUN_NOTEBOOKS) --inplace
 
 # Each array gets an allocation of its own: in JAX's usual pool, an overrun would land in a neighbour unseen.
 sanitize: build
@@ -73,14 +108,28 @@ sanitize: build
 			--report-api-errors no --target-processes application-only $(BIN)/python -m tests.every_kernel_path || exit; \
 	done
 
+sanitize-cpu: build $(VENV)/.test
+	tests/sanitize_cpu.sh $(BIN)/python $(JAXLIB)/jaxlib
+
 # An editable install without build isolation, so that rebuilds are incremental.
 build: $(VENV)/.build $(VENV)/.runtime-$(or $(DRIVER),cpu) $(JAXLIB)
 	@echo "Building jax_ops. With nvcc, the first build takes a few minutes."
 	@$(PIP) install --quiet $(IN_PLACE) --editable .
 	@$(BIN)/python -m jax_ops
 
+sdist: $(VENV)/.dist
+	rm -rf dist
+	$(BIN)/pyproject-build --quiet --sdist
+
+# Wheels are built from the sdist and in isolation, as pip would for a user.
+dist: sdist
+	$(PIP) wheel --quiet --no-deps --wheel-dir dist dist/*.tar.gz
+
+dist-%: sdist
+	python=$$(.ci/python $*) && $(PIP) --python "$$python" wheel --quiet --no-deps --wheel-dir dist dist/*.tar.gz
+
 clean:
-	rm -rf $(VENV) build out
+	rm -rf $(VENV) build dist out
 
 $(VENV)/.venv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jax_ops needs Python 3.11 or later: set PYTHON=")'
@@ -89,14 +138,14 @@ $(VENV)/.venv:
 	@touch $@
 
 $(VENV)/.runtime-%: pyproject.toml | $(VENV)/.venv
-	$(PIP) install --quiet '$(JAX)>=0.10.2' flatbuffers
+	$(PIP) install --quiet '$(JAX)>=$(OLDEST_JAX)' flatbuffers
 	@touch $@
 
 # Only for its FFI headers, whichever JAX the environment runs.
 $(JAXLIB): | $(VENV)/.venv
-	$(PIP) install --quiet --no-deps --no-compile --target $@ jaxlib==0.10.2
+	$(PIP) install --quiet --no-deps --no-compile --target $@ jaxlib==$(OLDEST_JAX)
 
-$(addprefix $(VENV)/.,build demo detect train test lint peers notebooks): $(VENV)/.%: pyproject.toml | $(VENV)/.venv
+$(addprefix $(VENV)/.,build demo detect train test lint peers notebooks docs dist): $(VENV)/.%: pyproject.toml | $(VENV)/.venv
 	$(PIP) install --quiet --group $*
 	@touch $@
 
