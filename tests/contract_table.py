@@ -26,7 +26,7 @@ from tests.inputs import (
 class Case:
     op: str  # the public name
     variant: str
-    call: Callable  # takes the arrays of `make`
+    call: Callable  # takes the arrays of `make`, or lists in their place
     make: Callable  # (rng, n) -> arrays for one batch item, with n boxes, rois or rows
     kernels: int = 1  # custom calls in the compiled program
     differentiable: bool = True
@@ -34,6 +34,10 @@ class Case:
     any_shape: bool = False  # whether the op never sees a wrong shape of the first argument
     dtypes: tuple[str, ...] = ("int32", "float32")  # of the results
     kernel: str = ""  # the name of its kernel, if that is not the op's
+
+    @property
+    def name(self):
+        return f"{self.op}-{self.variant}"
 
     def batch(self, rng, *shape, n=5):
         items = [self.make(rng, n) for _ in range(max(int(np.prod(shape)), 1))]
@@ -57,7 +61,7 @@ def _head(rng, n, *classes):
 
 
 def _two_levels(x, axis):
-    return jnp.split(x, [x.shape[axis] // 3], axis)
+    return jnp.split(jnp.asarray(x), [np.shape(x)[axis] // 3], axis)
 
 
 def _scene(rng, n):
@@ -83,14 +87,15 @@ def _complex(rng, *shape):
 
 def _overlapping(x):
     """Three reversed pairs from each row of 4, two of which overlap."""
-    rows = [4 * math.prod(x.shape[axis + 1 : -1]) for axis in range(x.ndim - 1)]
+    rows = [4 * math.prod(np.shape(x)[axis + 1 : -1]) for axis in range(np.ndim(x) - 1)]
     return (*rows, 1, -1), 1
 
 
 def _unit(x, kernel, scale, residual, shortcut=None, **options):
     """It has no batch axes of its own, so these are mapped."""
-    if x.ndim > 4:
+    if np.ndim(x) > 4:
         return jax.vmap(partial(_unit, **options))(x, kernel, scale, residual, shortcut)
+    scale = jnp.asarray(scale)
     main, other = (
         k if k is None else jo.ConvNorm(k, scale, scale / 2, scale / 4, abs(scale) + 1) for k in (kernel, shortcut)
     )
@@ -108,7 +113,7 @@ CASES = [
     Case(
         "cast",
         "view",
-        lambda x: jo.cast(jo.view(x)[..., ::-2], x.dtype, saturate=True),
+        lambda x: jo.cast(jo.view(x)[..., ::-2], jo.view(x).dtype, saturate=True),
         lambda rng, n: (_complex(rng, n, 5),),
         any_shape=True,
         **_COMPLEX,
@@ -134,7 +139,7 @@ CASES = [
     Case(
         "as_strided",
         "overlapping",
-        lambda x: jo.as_strided(x, (*x.shape[:-1], 3, 2), *_overlapping(x)),
+        lambda x: jo.as_strided(x, (*np.shape(x)[:-1], 3, 2), *_overlapping(x)),
         lambda rng, n: (normal(rng, n, 4),),
         any_shape=True,
     ),
@@ -157,7 +162,7 @@ CASES = [
     Case(
         "view",
         "diagonal",
-        lambda x: jo.view(x).diagonal(1, -1, -2)[..., None].broadcast_to((*x.shape[:-2], 3, 2)).copy(),
+        lambda x: jo.view(x).diagonal(1, -1, -2)[..., None].broadcast_to((*np.shape(x)[:-2], 3, 2)).copy(),
         lambda rng, n: (normal(rng, n, 4, 3),),
         any_shape=True,
         kernel="as_strided",
@@ -246,7 +251,7 @@ CASES = [
         "sample_matches",
         "keys",
         lambda status, matched, key, fraction: jo.sample_matches(
-            jo.Matches(status, matched, jnp.zeros_like(status, np.float32)),
+            jo.Matches(status, matched, None),
             key=key,
             num_samples=3,
             positive_fraction=fraction,

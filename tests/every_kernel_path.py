@@ -1,7 +1,7 @@
-"""Runs each CUDA kernel down each of its paths on small, partly hostile inputs, for `make sanitize`.
+"""Runs each kernel down each of its paths on small, partly hostile inputs, for `make sanitize` and `sanitize-cpu`.
 
-The test suite covers the same paths, but at sizes that would take racecheck hours. Arguments narrow it to
-some ops or dtypes, so that several processes can share the work.
+The test suite covers the same paths, but at sizes that would take racecheck hours. Arguments narrow it to some of the
+functions below, to some dtypes, or to some rows of the contract table, so that several processes can share the work.
 """
 
 import itertools
@@ -14,7 +14,9 @@ import numpy as np
 
 import jax_ops as jo
 from jax_ops.layers.norm import Branch, Mode, normalize_and_add, statistics
+from tests.contract_table import CASES
 from tests.elementwise.layouts import BROADCASTS, LAYOUTS
+from tests.gradients import of_floats, with_gradients
 from tests.inputs import (
     DTYPES,
     anchor_grid,
@@ -304,6 +306,52 @@ def windows():
     yield "64-bit indices", jo.as_strided_add(jnp.zeros(2**27, jnp.int8), jnp.ones((3, 9), jnp.int8), (2**25, 1))
 
 
+def _rows():
+    cases = {case.name: case for case in CASES}
+    return [cases[name] for name in chosen(*cases)]
+
+
+def hostile():
+    """Each row of the contract table and its derivatives, on slices that are unaligned, inverted and spoiled."""
+
+    @partial(jax.jit, static_argnums=(0, 1))
+    def run(call, views, buffers):
+        args = [view(x) for view, x in zip(views, buffers, strict=True)]
+        narrowed, floats = of_floats(call, args)
+        return with_gradients(call)(*args), jax.tree.leaves(jax.jvp(narrowed, floats, floats)[1])[0]
+
+    for case in _rows():
+        args = case.batch(rng, 3, n=7)
+        views = tuple(unaligned(x)[1] for x in args)
+        for share, step in itertools.product([0, 0.03, 0.2, 1], [1, -1]):
+            buffers = [unaligned(spoil(rng, x[..., ::step], share))[0] for x in args]
+            yield (case.name, share, step), run(case.call, views, buffers)
+
+
+def _shrunk(args):
+    """The arguments with 0 or 1 entries left on one axis, or on all axes of one length."""
+    axes = [(i, axis) for i, x in enumerate(args) for axis in range(x.ndim)]
+    alike = {tuple((j, b) for j, b in axes if args[j].shape[b] == args[i].shape[a]) for i, a in axes}
+    for group, size in itertools.product(sorted(alike | {(axis,) for axis in axes}), [0, 1]):
+        yield [x[tuple(slice(size if (i, a) in group else None) for a in range(x.ndim))] for i, x in enumerate(args)]
+
+
+def odd_shapes():
+    """Each row with a kernel and its gradients, on all of those shapes that it takes."""
+
+    def takes(call, args):
+        try:
+            jax.eval_shape(call, *args)
+        except ValueError:
+            return False
+        return True
+
+    for case in filter(lambda case: case.kernels, _rows()):
+        taken = [args for args in _shrunk(case.batch(rng, 9, n=11)) if takes(case.call, args)]
+        run = jax.jit(lambda taken, call=case.call: [with_gradients(call)(*args) for args in taken])
+        yield (case.name, len(taken)), run(taken)
+
+
 if __name__ == "__main__":
     if jax.default_backend() != "gpu":
         print("JAX sees no GPU, so this runs the CPU kernels.")
@@ -325,6 +373,8 @@ if __name__ == "__main__":
                 layouts,
                 broadcasts,
                 windows,
+                hostile,
+                odd_shapes,
             )
         }
         for op in chosen(*ops):

@@ -51,7 +51,8 @@ class Checks:
         except jax.errors.TracerArrayConversionError:
             return jnp.asarray(value)
         except (TypeError, ValueError, RuntimeError) as error:
-            self.fail(TypeError, name, "be an array", f"a {type(value).__name__} that is not one ({error})")
+            hint = "If its items differ in length, pad them to the longest." * isinstance(value, list | tuple)
+            self.fail(TypeError, name, "be an array", f"a {type(value).__name__} that is not one ({error})", hint)
         if isinstance(value, int) and array.dtype == object:
             self.fail(ValueError, name, "fit in 64 bits", value)
         if array.dtype.type in (np.longdouble, np.clongdouble):
@@ -204,6 +205,13 @@ class Checks:
         if not isinstance(value, str) or value not in options:
             self.fail(ValueError, name, f"be one of {', '.join(map(repr, options))}", repr(value))
         return value
+
+
+def as_int32(x: Array) -> Array:
+    """Integers as kernels take them. One that does not fit is clamped, since it might wrap into a valid range."""
+    if not np.can_cast(x.dtype, np.int32):
+        x = jnp.clip(x, max(np.iinfo(x.dtype).min, -(2**31)), 2**31 - 1)
+    return x.astype(np.int32)
 
 
 def _describe_dynamic(value: Any) -> tuple[str, str]:

@@ -14,9 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 from jax.core import ShapedArray
+from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad, batching, mlir
 
 from jax_ops.core import compat, library, sharding
+from jax_ops.core.checks import Checks
+from jax_ops.core.limits import Sizes
 from jax_ops.core.sharding import Shard, Summed
 
 
@@ -26,6 +29,15 @@ class Linear:
 
     core: ShapeDtypeStruct
     shared: tuple[int, ...]  # batch axes on which it has size 1
+
+
+def leaving_out(*names: str) -> Callable[..., Sequence[Array]]:
+    """The `lower` rule that passes every parameter but these on as an attribute."""
+
+    def lower(call: Callable[..., Sequence[Array]], *operands: Any, shard: Shard, **params: Any) -> Sequence[Array]:
+        return call(*operands, **{name: value for name, value in params.items() if name not in names})
+
+    return lower
 
 
 class Op:
@@ -44,6 +56,8 @@ class Op:
         extras: A parameter that asks for the results after the first. It is turned off where none of them is used.
         out_shapes: `(*core shapes, **params) -> core shapes of the results`, all as `ShapeDtypeStruct`s.
         workspace: `(*core shapes, **params) -> bytes` of scratch for each batch item.
+        limits: `(Sizes, *core shapes, **params)`, which refuses sizes that only this kernel cannot count. The factory
+            checks those that hold for every kernel of ours.
         lower: `(call, *operands, shard=, **params) -> call(*operands, **attributes)`, traced for each device's
             `Shard` of the work. By default, the parameters are the attributes. `call` also takes `scratch_bytes=`,
             for scratch that is not per batch item.
@@ -65,14 +79,16 @@ class Op:
         flat: bool = False,
         extras: str = "",
         workspace: Callable[..., int] | None = None,
-        lower: Callable[..., Sequence[Array]] = lambda call, *operands, shard, **params: call(*operands, **params),
+        limits: Callable[..., None] | None = None,
+        lower: Callable[..., Sequence[Array]] | None = None,
         composed: Callable[..., Sequence[Array]] | None = None,
         jvp: Callable[..., Sequence[Array | None]] | None = None,
         transpose: Callable[..., Sequence[Array | None]] | None = None,
     ) -> None:
         self.name, self._kernel = name, kernel or name
-        self._core_ranks, self._flat = tuple(core_ranks), flat
-        self._out_shapes, self._workspace, self._lower, self._composed = out_shapes, workspace, lower, composed
+        self._core_ranks, self._flat, self._limits = tuple(core_ranks), flat, limits
+        self._out_shapes, self._workspace, self._composed = out_shapes, workspace, composed
+        self._lower = lower or leaving_out()
         self._jvp_rule, self._transpose_rule = jvp, transpose
 
         self._primitive = compat.new_primitive(library.target(self._kernel))
@@ -122,13 +138,26 @@ class Op:
     ) -> list[ShapedArray]:
         if self._composed is None:
             library.check_dtype(self._kernel, "operand 0", avals[0].dtype, caller=self.name)
+        results = self._results(avals, absent, summed, params)
+        if self._composed is None and not self._kernel.startswith(library.OUTSIDE):
+            self._check_limits(avals, results, absent, params)
         spec = sharding.explicit_spec(self.name, avals, self._batch_rank(avals[0]))
         return [
             compat.result_aval(avals, x.shape, x.dtype, [None if i in axes else name for i, name in enumerate(spec)])
-            for x, axes in zip(
-                self._results(avals, absent, summed, params), sharding.for_each_result(summed), strict=False
-            )
+            for x, axes in zip(results, sharding.for_each_result(summed), strict=False)
         ]
+
+    def _check_limits(
+        self, operands: Sequence[Any], results: Sequence[Any], absent: tuple[int, ...], params: dict[str, Any]
+    ) -> None:
+        batch, cores = self._split(operands, absent)
+        sizes = Sizes(Checks(self.name), batch, [x.shape for x in operands], [x.shape for x in results])
+        if not self._flat:
+            sizes.check_items()
+            sizes.check_axes()
+        sizes.check_elements()
+        if self._limits is not None:
+            self._limits(sizes, *cores, **params)
 
     def _run_on_one_device(
         self, shard: Shard, *arrays: Array, absent: tuple[int, ...], summed: Summed, **params: Any
@@ -186,7 +215,7 @@ class Op:
         results = self._primitive.bind(*arrays, absent=absent, **params)
         moved: Sequence[Array | None] = [None] * len(results)
         if self._jvp_rule is not None:
-            nonzero = [None if isinstance(t, ad.Zero) else t for t in tangents]
+            nonzero = [*map(unless_zero, tangents)]
             moved = self._jvp_rule(self._with_gaps(arrays, absent), self._with_gaps(nonzero, absent), **params)
         elif any(jnp.issubdtype(x.dtype, jnp.inexact) for x in results):
             raise NotImplementedError(f"{self.name}: this op has floating results but no jvp rule.")
@@ -219,6 +248,11 @@ class Op:
                 result = result.sum(unsummed, wide, keepdims=True).astype(result.dtype)
             results[i] = spread(result, avals[i])
         return results
+
+
+def unless_zero(tangent: Any) -> Any:
+    """`None` for a symbolic zero, of a primitive's rule or of a `custom_jvp`."""
+    return None if isinstance(tangent, ad.Zero | SymbolicZero) else tangent
 
 
 def spread(x: Array, aval: Any) -> Array:

@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_ops.core.checks import Checks
-from jax_ops.core.primitive import Op
+from jax_ops.core.primitive import Op, leaving_out
 from jax_ops.detection import detections
 from jax_ops.detection.coder import MAX_LOG_SCALE, Numbers, clip_boxes, decode_boxes, fixed_if_infinite
 from jax_ops.detection.detections import Detections
@@ -228,7 +228,7 @@ def _anchored_op(name: str, score_rank: int, own_ranks: Sequence[int]) -> Op:
         core_ranks=(*[score_rank] * MAX_LEVELS, *[2] * (2 * MAX_LEVELS), 0, 0, 1, 1, 0, *own_ranks),
         out_shapes=lambda *cores, max_output, **_: detections.result_shapes(cores[threshold].dtype, max_output),
         workspace=workspace,
-        lower=detections.lower,
+        lower=leaving_out("max_output"),
     )
 
 

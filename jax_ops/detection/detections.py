@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from jax_ops.core.primitive import differentiate
+from jax_ops.core.primitive import differentiate, unless_zero
 from jax_ops.detection.take import take_distinct
 
 
@@ -41,10 +41,6 @@ class Detections:
 def result_shapes(dtype: np.dtype[Any], max_output: int) -> list[ShapeDtypeStruct]:
     floats = [ShapeDtypeStruct(shape, dtype) for shape in ((max_output, 4), (max_output,))]
     return floats + [ShapeDtypeStruct(shape, np.int32) for shape in ((max_output,), (max_output,), ())]
-
-
-def lower(call: Callable[..., Any], *operands: Array | None, shard: Any, max_output: int, **attributes: Any) -> Any:
-    return call(*operands, **attributes)
 
 
 def binding(top_k: int | None, size: int) -> int:
@@ -102,8 +98,7 @@ def with_gradients(found: Detections, gather: Callable[..., tuple[Array, Array]]
             boxes, scores = gather(found, *jax.tree.unflatten(tree, leaves))
             return jnp.where(found.valid[..., None], boxes, 0), jnp.where(found.valid, scores, 0)
 
-        zero = jax.custom_derivatives.SymbolicZero
-        nonzero = [None if isinstance(t, zero) else t for t in jax.tree.leaves(tangents[1])]
+        nonzero = [*map(unless_zero, jax.tree.leaves(tangents[1]))]
         return floats(found, inputs), differentiate(composed)(leaves, nonzero)
 
     floats.defjvp(jvp, symbolic_zeros=True)

@@ -59,7 +59,6 @@ class Head:
             check.shape_or_shared(a, named[a], batch, (n, 4), reason)
             pairs.append(n * math.prod(row))
         check.count("the number of scores in an image", sum(pairs))
-        check.count("the batch size", *batch)
 
         dtype = check.float_dtype(**named)
         deltas, scores, anchors = ([read_in_place(x, dtype) for x in kind] for kind in (deltas, scores, anchors))

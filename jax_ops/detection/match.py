@@ -115,7 +115,6 @@ def match_operands(
     check.shape_or_shared(name, boxes, batch, boxes.shape[-2:], reason)
     check.count(f"the number of {name}", boxes.shape[-2])
     check.count("the number of ground truths", gt_boxes.shape[-2])
-    check.count("the batch size", *batch)
     for mask_name, mask in gt_masks.items():
         if mask is not None:
             check.mask(mask_name, mask, gt_boxes.shape[:-1], reason)

@@ -8,7 +8,7 @@ from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike
 
 from jax_ops.core.checks import Checks
-from jax_ops.core.primitive import Op
+from jax_ops.core.primitive import Op, leaving_out
 from jax_ops.detection import detections
 from jax_ops.detection.detections import Detections
 from jax_ops.detection.take import take_repeatably
@@ -107,7 +107,6 @@ def _multiclass_nms(
         forms = f"{(*batch, n, 4)} or {(*batch, n, classes, 4)}"
         _check.fail(ValueError, "boxes", f"have shape {forms} to match scores {scores.shape}", boxes.shape)
     _check.count("the number of scores in an image", n, classes)
-    _check.count("the batch size", *batch)
     if valid is not None:
         _check.mask("valid", valid, (*batch, n), f"scores {scores.shape}")
     if background_class is not None and not 0 <= background_class < classes:
@@ -156,5 +155,5 @@ _multiclass_op = Op(
     core_ranks=(2, 2, 0, 0, 1, 1),
     out_shapes=lambda *cores, max_output, **_: detections.result_shapes(cores[2].dtype, max_output),
     workspace=_workspace,
-    lower=detections.lower,
+    lower=leaving_out("max_output"),
 )

@@ -10,7 +10,7 @@ from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike
 
 from jax_ops.core.checks import Checks
-from jax_ops.core.primitive import Op
+from jax_ops.core.primitive import Op, leaving_out
 
 _check = Checks("nms")
 
@@ -100,7 +100,6 @@ def _nms(
     _check.boxes("boxes", boxes)
     batch, n = boxes.shape[:-2], boxes.shape[-2]
     _check.count("the number of boxes", n)
-    _check.count("the batch size", *batch)
     per_class = scores.shape[:-1] == (*batch, n)
     for name, x in (("scores", scores), ("labels", labels)):
         if x is not None:
@@ -131,5 +130,5 @@ _nms_op = Op(
     out_shapes=lambda *_, max_output, **__: [ShapeDtypeStruct((max_output,), np.int32), ShapeDtypeStruct((), np.int32)],
     # Two sort keys a box take up to 32 of these bytes; the GPU sizes its bit mask to the rest.
     workspace=lambda boxes, *_, **__: 56 * boxes.shape[0] + 384,
-    lower=lambda call, *operands, pixel_offset, **_: call(*operands, pixel_offset=pixel_offset),
+    lower=leaving_out("max_output"),
 )

@@ -12,7 +12,7 @@ from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike
 
 from jax_ops.core.checks import Checks
-from jax_ops.core.primitive import differentiate
+from jax_ops.core.primitive import differentiate, unless_zero
 from jax_ops.detection import homography
 from jax_ops.detection.region_operands import LAYOUTS, as_output_size, region_terms
 from jax_ops.detection.region_primitives import Geometry, RegionPrimitives, Terms
@@ -54,7 +54,7 @@ def roi_perspective_transform(
     the scale, and the matrix in the last two, to any order. Every gradient is repeatable bit for bit.
 
     Args:
-        features: `[..., H, W, C]`; float16, bfloat16, float32 or float64.
+        features: `[..., H, W, C]`; float16, bfloat16, float32 or float64. Integers and bools become float32.
         quads: `[..., R, 4, 2]`: the `(x, y)` of the top-left, top-right, bottom-right and bottom-left corners.
             Coordinates and sums are float64 if the features are, else float32.
         output_size: `(h, w)`, or one number for both.
@@ -81,7 +81,6 @@ def roi_perspective_transform(
         _check.array("spatial_scale", spatial_scale),
         None if image_index is None else _check.integers("image_index", image_index),
         geometry=_QuadGeometry(size, layout == "NCHW", keep_aspect),
-        layout=layout,
     )
 
 
@@ -113,15 +112,15 @@ class _QuadGeometry(Geometry):
         return [ShapeDtypeStruct((regions.shape[0], *shape), dtype) for shape, dtype in kinds]
 
 
-@partial(jax.jit, static_argnames=("geometry", "layout"))
+@partial(jax.jit, static_argnames="geometry")
 def _transform(
-    features: Array, quads: Array, scale: Array, image_index: Array | None, *, geometry: _QuadGeometry, layout: str
+    features: Array, quads: Array, scale: Array, image_index: Array | None, *, geometry: _QuadGeometry
 ) -> Warped:
     if quads.ndim < 3 or quads.shape[-2:] != (4, 2):
         hint = "Reshape rows of eight numbers to (4, 2)." * (quads.shape[-1:] == (8,))
         _check.fail(ValueError, "quads", "have shape [..., R, 4, 2]", quads.shape, hint)
     terms = region_terms(
-        _check, {"features": features}, "quads", quads, scale, image_index, region_rank=2, layout=layout
+        _check, {"features": features}, "quads", quads, scale, image_index, region_rank=2, geometry=geometry
     )
     values, mask, matrix, columns = _primitives.pool(terms, geometry, described=True)
     scale = jax.lax.broadcast_to_rank(terms["scale"], quads.ndim - 3)
@@ -134,7 +133,7 @@ def _with_gradient(rows: int, matrix: Array, columns: Array, quads: Array, scale
 
 
 def _matrix_jvp(rows: int, primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Array]:
-    moved = [None if isinstance(t, jax.custom_derivatives.SymbolicZero) else t for t in tangents[2:]]
+    moved = [*map(unless_zero, tangents[2:])]
     matrix = _with_gradient(rows, *primals)
     if all(t is None for t in moved):
         return matrix, jnp.zeros_like(matrix)

@@ -6,8 +6,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_ops.core import library
-from jax_ops.core.checks import Checks
-from jax_ops.detection.region_primitives import Terms
+from jax_ops.core.checks import Checks, as_int32
+from jax_ops.core.limits import MAX_CHANNELS
+from jax_ops.detection.region_primitives import Geometry, Terms
 
 LAYOUTS = ("NHWC", "NCHW")
 
@@ -33,17 +34,17 @@ def region_terms(
     image_index: Array | None,
     *,
     region_rank: int,
-    layout: str,
+    geometry: Geometry,
 ) -> Terms:
     """The operands as `RegionPrimitives.pool` takes them. The caller has checked the last `region_rank` axes."""
     check.float_dtype(**{name: regions})
     *leading, count = regions.shape[:-region_rank]
     batch, reason = tuple(leading), f"{name} {regions.shape}"
-    check.count(f"the number of {name}", *batch, count)
+    layout = LAYOUTS[geometry.channels_first]
+    levels = {label: _floating(check, label, x) for label, x in levels.items()}
 
     core = [*([] if image_index is None else ["B"]), *layout[1:]]
     for label, x in levels.items():
-        library.check_dtype(_KERNEL, label, x.dtype, " Convert them with .astype(jnp.float32).", caller=check.op)
         if x.ndim != len(batch) + len(core) or x.shape[: len(batch)] != batch:
             form = ", ".join([*map(str, batch), *core])
             stacked = image_index is None and x.ndim == len(batch) + 4
@@ -57,14 +58,27 @@ def region_terms(
         check.count("the number of pixels in a map", size["H"], size["W"])
         for axis, what in (("C", "channels"), ("N", "images")):
             if size[axis] != sizes[0][axis]:
-                check.fail(ValueError, label, f"have {sizes[0][axis]} {what} to match the first level", x.shape)
-    check.count("the number of channels", sizes[0]["C"], limit=2**24)
+                hint = _layout_hint(maps, LAYOUTS[not geometry.channels_first]) if axis == "C" else ""
+                check.fail(ValueError, label, f"have {sizes[0][axis]} {what} to match the first level", x.shape, hint)
+    check.count("the number of channels", sizes[0]["C"], limit=MAX_CHANNELS)
 
     if image_index is not None:
         check.shape("image_index", image_index, (*batch, count), reason)
-        if image_index.dtype.itemsize == 8:  # out of range must not wrap into range
-            image_index = jnp.clip(image_index.astype(jnp.int64), -1, 2**31 - 1)
-        image_index = image_index.astype(jnp.int32)
+        image_index = as_int32(image_index)
     dtype = check.float_dtype(features=maps[0])
     scale = check.scalar("spatial_scale", scale, dtype, batch)
     return {"map": maps, "regions": regions.astype(dtype), "scale": scale, "image_index": image_index}
+
+
+def _floating(check: Checks, label: str, x: Array) -> Array:
+    """An image or a mask is pooled as its numbers in float32."""
+    if jnp.issubdtype(x.dtype, jnp.integer) or x.dtype == bool:
+        return x.astype(jnp.float32)
+    library.check_dtype(_KERNEL, label, x.dtype, " Integers and bools are taken too.", caller=check.op)
+    return x
+
+
+def _layout_hint(maps: list[Array], other: str) -> str:
+    """Only a pyramid shows which axis has the channels: the one that is the same on every level."""
+    agree = len({x.shape[other.index("C") - 4] for x in maps}) == 1
+    return f"If the channels come {'first' if other == 'NCHW' else 'last'}, pass layout={other!r}." * agree

@@ -12,6 +12,7 @@ primitive is given some terms and solves for another, its target. So:
 The term "map" is a list of levels. A level with no pixels adds nothing to the sum, so it stands for zeros at no cost.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
+from jax_ops.core.limits import MAX_BLOCKS, Sizes
 from jax_ops.core.primitive import Linear, Op
 from jax_ops.core.sharding import Shard, Summed
 
@@ -79,7 +81,7 @@ class RegionPrimitives:
         self._max_levels, self._after_arrays = max_levels, tuple(ranks)
         rules: Any = {"out_shapes": self._shapes, "lower": self._lower, "jvp": self._jvp, "transpose": self._transpose}
         pool, spread, slopes = (
-            Op(name, core_ranks=(*[4] * arrays, *ranks.values()), extras="described", **rules)
+            Op(name, core_ranks=(*[4] * arrays, *ranks.values()), extras="described", limits=self._limits, **rules)
             for name, arrays in zip(names, (max_levels, 1, max_levels + 1), strict=True)
         )
         self._ops = {"pooled": pool, "map": spread, "x": slopes, "y": slopes}
@@ -113,6 +115,15 @@ class RegionPrimitives:
         channels = geometry.sizes(cores[0])[3]
         arrays = [ShapeDtypeStruct(geometry.shape(n, h, w, channels), cores[0].dtype) for n, h, w in sizes]
         return arrays + (geometry.extra_results(regions) if described else [])
+
+    def _limits(self, sizes: Sizes, *cores: Any, target: str, geometry: Geometry, **_: Any) -> None:
+        """A GPU may spend a block on each edge of a roi, on each bin, or on each of the smallest tiles of a map."""
+        regions = (*sizes.batch, self._terms(target, cores)["regions"].shape[0])
+        sizes.check.count("the number of regions in a call", *regions, limit=2**29)
+        sizes.check.count("the number of bins in a call", *regions, *geometry.output_size, limit=MAX_BLOCKS)
+        if target == "map":
+            tiles = sum(_count_tiles(shape, geometry) for shape in sizes.results)
+            sizes.check.count("the number of tiles of 2 x 4 pixels x 128 channels", tiles, limit=MAX_BLOCKS)
 
     def _lower(
         self,
@@ -180,6 +191,11 @@ class RegionPrimitives:
         sizes = [geometry.sizes(x.core)[:3] if isinstance(x, Linear) else (x.shape[-4], 0, 0) for x in levels]
         found = self._solve("map", terms, geometry, summed=summed, map_sizes=tuple(sizes))
         return [gradient for gradient, x in zip(found, levels, strict=True) if isinstance(x, Linear)]
+
+
+def _count_tiles(shape: tuple[int, ...], geometry: Geometry) -> int:
+    tile = geometry.shape(1, 2, 4, 128)
+    return math.prod((*shape[:-4], *(-(-size // side) for size, side in zip(shape[-4:], tile, strict=True))))
 
 
 def _no_pixels(level: Array, geometry: Geometry) -> Array:

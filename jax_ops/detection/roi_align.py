@@ -31,7 +31,7 @@ def roi_align(
     the features, the rois and the scale, to any order, and every gradient is repeatable bit for bit.
 
     Args:
-        features: `[..., H, W, C]`; float16, bfloat16, float32 or float64.
+        features: `[..., H, W, C]`; float16, bfloat16, float32 or float64. Integers and bools become float32.
         rois: `[..., R, 4]`, as `(x1, y1, x2, y2)`. Coordinates and sums are float64 if the features are, else float32.
         output_size: The grid `(h, w)`, or one number for both.
         spatial_scale: Multiplies the rois to give pixels of the map, such as `1 / 16`. It may be traced, and may have

@@ -37,9 +37,9 @@ class RoiGeometry(Geometry):
         self, check: Checks, levels: dict[str, Array], rois: Array, scale: Array, image_index: Array | None
     ) -> Terms:
         indexed = "For torchvision's [R, 5], pass rois[:, 1:] and image_index=rois[:, 0].astype(int)."
+        indexed += " Its channels-first features also need layout='NCHW'." * (not self.channels_first)
         check.boxes("rois", rois, "[..., R, 4]", hint=indexed if rois.shape[-1:] == (5,) else "")
-        layout = LAYOUTS[self.channels_first]
-        return region_terms(check, levels, "rois", rois, scale, image_index, region_rank=1, layout=layout)
+        return region_terms(check, levels, "rois", rois, scale, image_index, region_rank=1, geometry=self)
 
     def attributes(self) -> dict[str, Any]:
         return {"sampling_ratio": self.sampling_ratio, "aligned": self.aligned}

@@ -10,11 +10,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_ops.core.checks import Checks
-from jax_ops.core.primitive import Op
+from jax_ops.core.primitive import Op, leaving_out
 from jax_ops.detection.coder import Numbers, encode_boxes
 from jax_ops.detection.levels import as_levels
 from jax_ops.detection.match import MATCH_RANKS, match_operands, match_scratch_bytes
-from jax_ops.detection.sample import SAMPLE_RANKS, Samples, as_fraction, lower_sampling, sample_operands, sample_shapes
+from jax_ops.detection.sample import SAMPLE_RANKS, Samples, as_fraction, sample_operands, sample_shapes
 from jax_ops.detection.take import take_distinct, take_valid
 
 _check = Checks("rpn_target_assign")
@@ -167,5 +167,5 @@ _rpn_op = Op(
     core_ranks=(*MATCH_RANKS, *SAMPLE_RANKS),
     out_shapes=sample_shapes,
     workspace=match_scratch_bytes,
-    lower=lower_sampling,
+    lower=leaving_out("num_samples"),
 )

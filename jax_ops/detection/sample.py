@@ -1,7 +1,6 @@
 """Balanced sampling of matched boxes."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,8 +11,8 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike
 
-from jax_ops.core.checks import Checks
-from jax_ops.core.primitive import Op
+from jax_ops.core.checks import Checks, as_int32
+from jax_ops.core.primitive import Op, leaving_out
 from jax_ops.detection.match import Matches
 
 _check = Checks("sample_matches")
@@ -86,9 +85,8 @@ def _sample_matches(status: Array, matched: Array, fraction: Array, key: Array |
         _check.fail(ValueError, "matches.status", "have shape [..., A]", status.shape)
     _check.shape("matches.matched", matched, status.shape, "matches.status")
     _check.count("the number of boxes", status.shape[-1])
-    _check.count("the batch size", *status.shape[:-1])
     operands = sample_operands(_check, status.shape[:-1], fraction, key)
-    return Samples(*_sample_op(status.astype(jnp.int32), matched.astype(jnp.int32), *operands, num_samples=num_samples))
+    return Samples(*_sample_op(as_int32(status), as_int32(matched), *operands, num_samples=num_samples))
 
 
 def as_fraction(check: Checks, value: ArrayLike) -> Any:
@@ -119,14 +117,10 @@ def sample_shapes(*_: Any, num_samples: int, **__: Any) -> list[ShapeDtypeStruct
     return [*[ShapeDtypeStruct((num_samples,), np.int32)] * 3, ShapeDtypeStruct((), np.int32)]
 
 
-def lower_sampling(call: Callable[..., Any], *operands: Any, shard: Any, num_samples: int, **attributes: Any) -> Any:
-    return call(*operands, **attributes)
-
-
 _sample_op = Op(
     "sample_matches",
     core_ranks=(1, 1, *SAMPLE_RANKS),
     out_shapes=sample_shapes,
     workspace=lambda status, *_, **__: 3 * status.shape[0] // 8 + 96,  # three bits a box
-    lower=lower_sampling,
+    lower=leaving_out("num_samples"),
 )

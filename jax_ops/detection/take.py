@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_ops.core.checks import Checks
+from jax_ops.core.checks import Checks, as_int32
 
 _check = Checks("take_valid")
 
@@ -52,10 +52,9 @@ def _take_valid(x: Array, indices: Array, fill: Array) -> Array:
     if fill.ndim > len(rest) or any(a not in (1, b) for a, b in zip(fill.shape[::-1], rest[::-1], strict=False)):
         _check.fail(ValueError, "fill", f"be a scalar or broadcast to a row's shape {rest}", f"shape {fill.shape}")
 
-    # Narrow indices are widened before the comparison, and wide ones narrowed after it.
-    indices = indices.astype(jnp.int64 if indices.dtype.itemsize == 8 else jnp.int32)
+    indices = as_int32(indices)
     valid = (indices >= 0) & (indices < n)
-    rows = _gather(_with_a_row(x, len(batch)), jnp.where(valid, indices, 0).astype(jnp.int32))
+    rows = _gather(_with_a_row(x, len(batch)), jnp.where(valid, indices, 0))
     return jnp.where(_over_rows(valid, rows), rows, fill.astype(x.dtype))
 
 

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
+from jax_ops.core.primitive import unless_zero
 from jax_ops.layers import norm_primitives as primitives
 
 
@@ -84,12 +85,8 @@ def normalize_and_add(
     return y, mask[0] if mask else None
 
 
-def _given(tangent: Any) -> Any:
-    return None if isinstance(tangent, SymbolicZero) else tangent
-
-
 def _dense(tangent: Any, like: Array) -> Any:
-    return jnp.zeros_like(like) if _given(tangent) is None else tangent
+    return jnp.zeros_like(like) if unless_zero(tangent) is None else tangent
 
 
 @partial(normalize_and_add.defjvp, symbolic_zeros=True)
@@ -97,19 +94,19 @@ def _jvp(mode: Mode, primals: Any, tangents: Any) -> Any:
     """In training it finds the statistics' tangents afresh, so that they transpose in one kernel with the rest."""
     (branches, _, epsilon), (moved_branches, moved_residual, moved_epsilon) = primals, tangents
     y, mask = normalize_and_add(replace(mode, masked=mode.relu), *primals)
-    moved_residual, terms = _given(moved_residual), []
+    moved_residual, terms = unless_zero(moved_residual), []
     for (x, scale, _, mean, var), moved in zip(branches, moved_branches, strict=True):
         inverse = jax.lax.rsqrt(var + epsilon)
         factor = scale * inverse
         moved_mean, moved_var = _dense(moved.mean, mean), _dense(moved.var, var)
-        if _given(moved.x) is not None:
+        if unless_zero(moved.x) is not None:
             centre = (x, mean) if mode.training else (None, None)
             term, *sums = primitives.inputs_tangent(moved.x, moved_residual, factor, mask, *centre)
             terms.append(term)
             moved_residual = None
             if sums:
                 moved_mean, moved_var = _moved_statistics(sums, x, mode)
-        if any(_given(tangent) is not None for tangent in (*moved[1:], moved_epsilon)):
+        if any(unless_zero(tangent) is not None for tangent in (*moved[1:], moved_epsilon)):
             moved_inverse = -0.5 * inverse / (var + epsilon) * (moved_var + _dense(moved_epsilon, epsilon))
             moved_factor = _dense(moved.scale, var) * inverse + scale * moved_inverse
             moved_bias = _dense(moved.bias, var) - factor * moved_mean

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from jax_ops.core import library
 from jax_ops.core.checks import Checks
+from jax_ops.core.limits import MAX_CHANNELS
 from jax_ops.layers.norm import Branch, Mode, normalize_and_add, statistics
 
 _check = Checks("resnet_unit")
@@ -171,6 +172,7 @@ def _resnet_unit(
     convolved = _convolve("x", x, "main", main, window)
     images, height, width, channels = convolved.shape
     _check.count("the number of pixels in an image", height, width)
+    _check.count("the number of channels", channels, limit=MAX_CHANNELS)
 
     def rows(array: Array) -> Array:
         return array.reshape(images, height * width, channels)

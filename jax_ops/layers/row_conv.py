@@ -5,12 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike
 
 from jax_ops.core import library
-from jax_ops.core.checks import Checks
+from jax_ops.core.checks import Checks, as_int32
+from jax_ops.core.limits import MAX_CHANNELS
 from jax_ops.core.primitive import Linear, Op, differentiate
 from jax_ops.core.sharding import Shard, Summed
 
@@ -47,14 +47,12 @@ def _row_conv(x: Array, kernel: Array, lengths: Array | None) -> Array:
     batch, (steps, channels), taps = x.shape[:-2], x.shape[-2:], kernel.shape[-2]
     _check.shape_or_shared("kernel", kernel, batch, (taps, channels), f"x {x.shape}")
     _check.count("the number of steps and taps", steps + taps)
-    _check.count("the number of channels", channels, limit=2**24)
+    _check.count("the number of channels", channels, limit=MAX_CHANNELS)
     dtype = jnp.result_type(x, kernel)
     library.check_dtype("row_conv", "x and kernel, once promoted,", dtype)
     if lengths is not None:
         _check.shape_or_shared("lengths", lengths, batch, (), f"x {x.shape}")
-        if not np.can_cast(lengths.dtype, np.int32):
-            lengths = jnp.clip(lengths, 0, 2**31 - 1)
-        lengths = lengths.astype(np.int32)
+        lengths = as_int32(lengths)
     return _conv(x.astype(dtype), kernel.astype(library.computed_in(dtype)), lengths, backwards=False)[0]
 
 

@@ -11,10 +11,11 @@ from jax.typing import ArrayLike
 
 from jax_ops.core import compat, library
 from jax_ops.core.checks import Checks
+from jax_ops.core.limits import MAX_ELEMENTS, check_loop
 from jax_ops.elementwise.promotion import common_dtype
 from jax_ops.strided.layout import Layout
 from jax_ops.strided.primitives import scatter
-from jax_ops.strided.view import MAX_ELEMENTS, View, flat_from, flatten, operand, restrided, view, windows_of
+from jax_ops.strided.view import View, flat_from, flatten, operand, restrided, view, windows_of
 
 
 def as_strided(x: ArrayLike, shape: int | Sequence[int], strides: int | Sequence[int], offset: int = 0) -> Array:
@@ -126,7 +127,7 @@ def _fold(windows: Array, *, length: int, step: int, axis: int) -> Array:
         least = (count - 1) * step + size
         fitting = f"from {max(least, 0) if count else 0} to {least + step - 1}"
         check.fail(ValueError, "length", f"be {fitting} for windows {windows.shape} at step {step}", length)
-    check.count("the number of elements", *batch, length, *rest, limit=MAX_ELEMENTS)
+    check_loop(check, (*batch, length, *rest))
     like = ShapeDtypeStruct((math.prod(rest, start=length),), windows.dtype)
     total = scatter(flat_from(check, windows, axis), layout.normalised(), like)
     return compat.weak_if(jax.typeof(windows).weak_type, total.reshape(*batch, length, *rest))

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
+from jax_ops.core.limits import Sizes
 from jax_ops.core.primitive import Linear, Op
 from jax_ops.elementwise.summing import sum_to
 from jax_ops.strided.layout import Layout
@@ -77,6 +78,12 @@ def _scatter_lower(
     return call(updates, base, **loop_attributes(x=layout))
 
 
+def _scatter_limits(sizes: Sizes, *_: Any, length: int, **__: Any) -> None:
+    """xla_ffi/strided/as_strided.h takes short items that share nothing as one."""
+    if length >= 64 or any(shape[:-1] != sizes.batch for shape in sizes.operands):
+        sizes.check_items()
+
+
 def _scatter_jvp(
     operands: Sequence[Any], tangents: Sequence[Any], *, layout: Layout, length: int, dtype: np.dtype[Any], **_: Any
 ) -> list[Array]:
@@ -97,6 +104,7 @@ _scatter_op = Op(
     core_ranks=(1, 1),
     flat=True,
     out_shapes=lambda updates, base, length, dtype, **_: [ShapeDtypeStruct((length,), dtype)],
+    limits=_scatter_limits,
     lower=_scatter_lower,
     jvp=_scatter_jvp,
     transpose=_scatter_transpose,

@@ -13,10 +13,9 @@ from jax.typing import ArrayLike
 
 from jax_ops.core import compat, library, options
 from jax_ops.core.checks import Checks
+from jax_ops.core.limits import MAX_ELEMENTS, check_loop
 from jax_ops.strided.layout import Layout
 from jax_ops.strided.primitives import gather
-
-MAX_ELEMENTS = 2**40  # kernels count tiles in 32 bits
 
 
 def view(x: "ArrayLike | View") -> "View":
@@ -242,7 +241,7 @@ def restrided(check: Checks, x: View, shape: Any, strides: Any, offset: Any) -> 
 def flatten(check: Checks, *views: View) -> tuple[tuple[int, ...], list[Array], tuple[Layout, ...]]:
     """Views as kernels take them: the shape that they broadcast to, bases `[..., n]`, and layouts of one shape."""
     shape = jnp.broadcast_shapes(*(x.shape for x in views))
-    check.count("the number of elements", *shape, limit=MAX_ELEMENTS)
+    check_loop(check, shape)
     rank = max(len(x._core.shape) for x in views)
     core = [check.static(size) for size in shape[len(shape) - rank :]]
     bases, layouts = [], []

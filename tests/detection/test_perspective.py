@@ -284,7 +284,7 @@ def test_sweeping_the_scale_does_not_recompile(rng):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"features": np.zeros((4, 4, 3), np.uint8)}, TypeError, "features must have one of the dtypes .*uint8"),
+        ({"features": np.zeros((4, 4, 3), np.complex64)}, TypeError, "features must have one of .*complex64"),
         ({"features": np.zeros((4, 4))}, ValueError, r"features must have shape \(H, W, C\) .* got \(4, 4\)"),
         ({"image_index": [0, 0]}, ValueError, r"features must have shape \(B, H, W, C\)"),
         ({"features": np.zeros((1, 4, 4, 3)), "image_index": [0]}, ValueError, r"image_index must have shape \(2,\)"),

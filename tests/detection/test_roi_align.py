@@ -253,9 +253,9 @@ def test_the_gradient_needs_no_more_scratch_than_the_output(device, rng, layout)
     ("change", "error", "message"),
     [
         (
-            {"features": np.zeros((4, 4, 3), np.uint8)},
+            {"features": np.zeros((4, 4, 3), np.complex64)},
             TypeError,
-            "features must have one of the dtypes float16, .*uint8",
+            "features must have one of the dtypes float16, .*complex64",
         ),
         ({"features": np.zeros((4, 4))}, ValueError, r"features must have shape \(H, W, C\) to match rois \(2, 4\)"),
         ({"features": np.zeros((2, 4, 4, 3))}, ValueError, "features must .* pass image_index"),

@@ -1,0 +1,28 @@
+"""All rows of the contract table as one function, which compiles in less time than they do one by one."""
+
+import functools
+
+import jax
+import numpy as np
+
+from tests.contract_table import CASES
+from tests.gradients import with_gradients
+
+
+def arguments(rng, *batch):
+    return {case.name: case.batch(rng, *batch, n=3) for case in CASES}
+
+
+def every_op(args):
+    """Each row's result and gradients, by its name."""
+    return {case.name: with_gradients(case.call)(*args[case.name]) for case in CASES}
+
+
+@functools.cache
+def compiled(device):
+    """For one batch item. Tests share it."""
+    return jax.jit(every_op).lower(jax.device_put(arguments(np.random.default_rng(0)), device)).compile()
+
+
+def bits(results):
+    return {name: [np.asarray(x).tobytes() for x in jax.tree.leaves(result)] for name, result in results.items()}
