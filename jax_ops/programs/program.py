@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -130,22 +130,36 @@ def load_program(path: str | os.PathLike[str]) -> Program:
         stored = zip(forms, blobs[len(names) :], strict=True)
         weights = [np.frombuffer(blob, jnp.dtype(dtype)).reshape(shape) for (dtype, shape), blob in stored]
         program = Program(
-            header, derivatives.Modules(dict(zip(names, blobs, strict=False)), failures, len(weights)), weights
+            header, derivatives.Modules(dict(zip(names, blobs, strict=False)), dict(failures), len(weights)), weights
         )
         missing = sorted(set(header["kernels"]) - set(library.names()))
+        outside = [name.removeprefix(library.OUTSIDE) for name in missing if name.startswith(library.OUTSIDE)]
         if not missing:
-            repr(program)  # reads the arguments
-            program._modules.function.mlir_module()
-            results = zip(program._modules.function.out_avals, header["result_keys"], strict=True)
-            trees.build(header["results"], iter(list(results)))
+            _read_through(program)
     except Exception as error:  # JAX's reader has no exception of its own
         versions = f"It was written with JAX {header.get('jax')}, and this is {jax.__version__}"
         file.refuse(path, f"cannot be read ({error!r}). {versions}; a newer JAX or jax_ops may be needed.")
-    if outside := [name.removeprefix(library.OUTSIDE) for name in missing if name.startswith(library.OUTSIDE)]:
+    if outside:
         file.refuse(path, f"calls ops from define_op: {', '.join(outside)}. First import the code that defines them.")
     if missing:
         file.refuse(path, f"calls kernels that this jax_ops lacks: {', '.join(missing)}. Upgrade jax_ops.")
     return program
+
+
+def _read_through(program: Program) -> None:
+    """Raises now what a first call would, where the header and the function do not fit each other or this JAX."""
+    function, header = program._modules.function, program._header
+    function.mlir_module()
+    repr(program)  # reads the arguments
+    if len(program._weights) + len(program._arguments) != len(function.in_avals):
+        raise ValueError("two arguments have one path")
+    if any((x.shape, x.dtype) != (y.shape, y.dtype) for x, y in zip(program._weights, function.in_avals, strict=False)):
+        raise ValueError("the weights are not those of the function")
+    results = list(zip(function.out_avals, header["result_keys"], strict=True))
+    for x, kind in (*program._arguments.values(), *results):
+        if kind is not None:
+            jax.eval_shape(partial(_as_key, kind=kind), ShapeDtypeStruct(x.shape, x.dtype))
+    trees.build(header["results"], iter(results))
 
 
 def run_program(program: Program, *args: Any, like: Any = None) -> Any:

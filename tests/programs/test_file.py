@@ -1,10 +1,12 @@
 """The container, built here by hand from its description in docs/programs.md."""
 
+import collections
 import hashlib
 import json
 import os
 import struct
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -43,7 +45,7 @@ def split(data):
 
 
 def join(header, blobs, version=1):
-    text = json.dumps(header).encode()
+    text = header if isinstance(header, bytes) else json.dumps(header).encode()
     data = b"\x89JAXOPS\n" + struct.pack("<IQQ", version, 60 + len(text) + len(blobs), len(text)) + text + blobs
     return data + hashlib.sha256(data).digest()
 
@@ -89,12 +91,94 @@ def test_any_flipped_bit_is_refused(stored, load, data):
         (lambda data: join(*split(data), version=2), "has format version 2, and this jax_ops reads up to 1. Upgrade"),
         (lambda data: join([], b""), "its header cannot be read"),
         (lambda data: join(split(data)[0] | {"kernels": ["warp_drive"]}, split(data)[1]), "lacks: warp_drive. Upgrade"),
+        (lambda data: join(split(data)[0] | {"kernels": [1]}, split(data)[1]), "cannot be read"),
+        (lambda data: join(split(data)[0] | {"weights": [["int32", [2, 1]]]}, split(data)[1]), "weights are not"),
+        (lambda data: join(split(data)[0] | {"result_keys": ["dice"]}, split(data)[1]), "cannot be read .*dice"),
         (lambda data: join(split(data)[0] | {"jax": "9.0"}, bytes(len(split(data)[1]))), r"written with JAX 9\.0"),
     ],
 )
 def test_other_files_are_named(stored, load, change, message):
     with pytest.raises(ValueError, match=f"^load_program: .*given .*{message}"):
         load(change(stored))
+
+
+ODD_VALUES = [
+    None,
+    True,
+    -1,
+    0,
+    3,
+    2**70,
+    0.5,
+    "",
+    "array",
+    "bool",
+    "O",
+    "\ud800",
+    [],
+    [0],
+    [[]],
+    ["x", 1],
+    {},
+    {"a": 1},
+]
+
+
+def with_an_odd_value(rng, node):
+    """Replaces, drops or doubles one entry, at any depth."""
+    if not isinstance(node, list | dict) or not node or rng.random() < 0.1:
+        return ODD_VALUES[rng.integers(len(ODD_VALUES))]
+    items = list(node.items() if isinstance(node, dict) else enumerate(node))
+    i = rng.integers(len(items))
+    changed = [(items[i][0], with_an_odd_value(rng, items[i][1]))]
+    items[i : i + 1] = [[], [items[i]] * 2, *[changed] * 8][rng.integers(10)]
+    return dict(items) if isinstance(node, dict) else [value for _, value in items]
+
+
+def with_odd_bytes(rng, data, places):
+    data = bytearray(data)
+    for place in rng.choice(places, rng.integers(1, 4)):
+        data[place] = rng.choice([0, 255, ord("1"), rng.integers(256)])
+    return bytes(data)
+
+
+def outside_the_bytecode(blobs, size):
+    """jaxlib's reader of MLIR trusts its input, and may abort."""
+    code = jax.export.deserialize(bytearray(blobs[:size])).mlir_module_serialized
+    start = blobs.index(code)
+    return [*range(start - 4), *range(start + len(code), len(blobs))]  # its length comes before it
+
+
+@pytest.mark.parametrize("part", ["sizes", "text", "header", "blobs"])
+def test_a_wrong_file_with_a_right_checksum_is_refused_or_works(load, tmp_path, rng, part):
+    def run(inputs, key):
+        return {"y": jo.row_conv(inputs["x"], np.ones((2, 1), np.float32)), "rest": (key, None)}
+
+    args = {"x": jnp.ones((3, 1))}, jax.random.key(0)
+    jo.export_program(run, *args, order=0).save(tmp_path / "program")
+    data = (tmp_path / "program").read_bytes()
+    header, blobs = split(data)
+    text, places = json.dumps(header).encode(), outside_the_bytecode(blobs, header["blobs"][0])
+    fuzzed = {
+        "sizes": lambda: (start := with_odd_bytes(rng, data[:-32], range(8, 28))) + hashlib.sha256(start).digest(),
+        "text": lambda: join(with_odd_bytes(rng, text, len(text)), blobs),
+        "header": lambda: join(with_an_odd_value(rng, header), blobs),
+        "blobs": lambda: join(header, with_odd_bytes(rng, blobs, places)),
+    }[part]
+
+    refusals = collections.Counter()
+    for _ in range(400):
+        try:
+            program = load(fuzzed())
+        except ValueError as error:
+            refusals[str(error).partition(":")[0]] += 1
+            continue
+        program.save(tmp_path / "copy")
+        try:
+            jax.eval_shape(program, *args) if part != "blobs" else repr(program)
+        except (TypeError, ValueError) as error:  # it may now take other arguments
+            assert str(error).startswith("run_program: ")
+    assert list(refusals) == ["load_program"]
 
 
 def test_a_missing_file_or_folder(program, tmp_path):

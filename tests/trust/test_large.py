@@ -70,7 +70,9 @@ def pool(x, rois, **options):
 
 
 def pyramid(fine, coarse, rois):
-    return jo.multiscale_roi_align([fine, coarse], rois, 2, spatial_scales=(1, 0.5), canonical_size=8, canonical_level=1)
+    return jo.multiscale_roi_align(
+        [fine, coarse], rois, 2, spatial_scales=(1, 0.5), canonical_size=8, canonical_level=1
+    )
 
 
 def warp(x, quads, **options):

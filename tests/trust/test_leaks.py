@@ -1,4 +1,4 @@
-"""10,000 calls leave no more memory in use than there was before them."""
+"""Thousands of calls leave no more memory in use than there was before them."""
 
 import ctypes
 import gc
@@ -11,7 +11,7 @@ import pytest
 from tests.contract_table import CASES
 from tests.trust.every_op import arguments, compiled
 
-CALLS = 10_000
+SMALLEST = 32  # bytes of the smallest block from malloc, which each of Python's counts for too
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc 2.33 to count bytes"
@@ -27,7 +27,7 @@ def device(request):
 
 
 class _MallocInfo(ctypes.Structure):
-    _fields_ = [("counts", ctypes.c_size_t * 10)]  # noqa: RUF012
+    _fields_ = [("counts", ctypes.c_size_t * 10)]
 
 
 def bytes_from_malloc():
@@ -55,29 +55,29 @@ def bytes_from_the_driver(device):
 
 def in_use(device):
     gc.collect()
-    counts = {"malloc": bytes_from_malloc(), "python": 16 * sys.getallocatedblocks()}  # a block has 16 bytes or more
+    counts = {"malloc": bytes_from_malloc(), "python": SMALLEST * sys.getallocatedblocks()}
     if device.platform == "gpu":
         counts |= {"xla": (device.memory_stats() or {}).get("bytes_in_use", 0), "driver": bytes_from_the_driver(device)}
     return counts
 
 
-def assert_no_leak(call, device):
+def assert_no_leak(call, device, calls=10_000):
     """A leak grows in each half of the calls, where a pool or a cache that fills up grows once."""
     counts = []
-    for calls in (200, CALLS // 2, CALLS // 2):
-        for _ in range(calls):
+    for part in (200, calls // 2, calls // 2):
+        for _ in range(part):
             jax.block_until_ready(call())
         counts.append(in_use(device))
     growth = {kind: min(b[kind] - a[kind] for a, b in itertools.pairwise(counts)) for kind in counts[0]}
-    assert max(growth.values()) < 8 * CALLS // 2, counts  # the least that can be allocated is 16 bytes
+    assert max(growth.values()) < 0.75 * SMALLEST * calls / 2, counts
 
 
 def test_every_op_and_its_gradients_in_one_compiled_function(device, rng):
     run, args = compiled(device), jax.device_put(arguments(rng), device)
-    assert_no_leak(lambda: run(args), device)
+    assert_no_leak(lambda: run(args), device, calls=3000)  # of over 60 kernels each
 
 
-def test_eager_calls_of_one_op_after_another(device, rng):
+def test_10_000_eager_calls_of_one_op_after_another(device, rng):
     """They pass through our Python each time, and with these sizes some use the CPU's thread pool."""
     calls = itertools.cycle([(case.call, case.batch(rng, 2, n=700)) for case in CASES if case.kernels])
 
@@ -90,7 +90,7 @@ def test_eager_calls_of_one_op_after_another(device, rng):
 
 @pytest.mark.parametrize("leak", [lambda: ctypes.CDLL(None).malloc(1), object], ids=["malloc", "python"])
 def test_the_smallest_leak_is_seen(leak):
-    kept, places = [None] * 2 * CALLS, itertools.count()
+    kept, places = [None] * 20_000, itertools.count()
 
     def call():
         kept[next(places)] = leak()
