@@ -342,7 +342,7 @@ def odd_shapes():
     def takes(call, args):
         try:
             jax.eval_shape(call, *args)
-        except ValueError:
+        except (ValueError, TypeError):
             return False
         return True
 

@@ -175,7 +175,7 @@ def test_a_wrong_file_with_a_right_checksum_is_refused_or_works(load, tmp_path, 
             continue
         program.save(tmp_path / "copy")
         try:
-            jax.eval_shape(program, *args) if part != "blobs" else repr(program)
+            jax.eval_shape(lambda program=program: [program(*args)][:0]) if part != "blobs" else repr(program)
         except (TypeError, ValueError) as error:  # it may now take other arguments
             assert str(error).startswith("run_program: ")
     assert list(refusals) == ["load_program"]
