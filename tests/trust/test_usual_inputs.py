@@ -51,7 +51,7 @@ def test_integers_in_place_of_floats(case, rng, dtype):
 def test_text_for_numbers_and_floats_for_indices_masks_or_keys_are_named(case, rng):
     args = case.batch(rng)
     for i, x in enumerate(args):
-        wrong = [np.full(x.shape, "1")] * (i == 0) + [x.astype(float)] * (x.dtype.kind in "iub")
+        wrong = [np.full(x.shape, "1")] * (i == 0) + [x.real.astype(float)] * (x.dtype.kind in "iub")
         for value in wrong:
             with pytest.raises(TypeError, match=r"^\w+: [\w.\[\]]+ must .*, got (ndarray|float)"):
                 case.call(*args[:i], value, *args[i + 1 :])
