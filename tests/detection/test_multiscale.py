@@ -235,7 +235,7 @@ def zeros(*shapes):
         ),
         ({"features": zeros((4, 4, 3), (2, 2, 5))}, ValueError, r"features\[1\] must .* got .*5"),
         ({"features": zeros((4, 4, 3), (2, 2))}, ValueError, r"features\[1\] must have shape .* got \(2, 2\)"),
-        ({"features": [np.zeros((4, 4, 3), np.uint8)] * 2}, TypeError, "features.* must .*uint8"),
+        ({"features": [np.zeros((4, 4, 3), np.complex64)] * 2}, TypeError, "features.* must .*complex64"),
         ({"features": zeros((2, 4, 4, 3), (1, 2, 2, 3)), "image_index": [0, 0]}, ValueError, r"features\[1\] must"),
         ({"image_index": np.zeros(2)}, TypeError, "image_index must have an integer dtype"),
         ({"rois": np.zeros((2, 5))}, ValueError, r"rois must have shape \[..., R, 4\], got \(2, 5\)"),
