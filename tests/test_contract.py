@@ -1,9 +1,13 @@
-"""The rules for every op, applied to each row of `contract_table.py`."""
+"""The rules for every op, applied to each row of `contract_table.py`.
+
+A rule that outside ops obey too has its trial in `jax_ops/extend/trials.py`. The others are written here.
+"""
 
 import dataclasses
 import inspect
-import itertools
 import re
+from collections.abc import Callable
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +18,40 @@ from jax.sharding import PartitionSpec as P
 from jax.test_util import check_grads
 
 import jax_ops as jo
+from jax_ops.extend import trials
+from jax_ops.extend.subject import Subject
+from jax_ops.extend.trials import COLLECTIVES
 from tests.contract_table import CASES
 from tests.gradients import floating_leaves, of_floats, with_gradients
-from tests.inputs import assert_close, assert_same, spoil, unaligned
+from tests.inputs import assert_close, assert_same
 
-COLLECTIVES = re.compile("all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter")
+
+@cache
+def compiled(call):
+    """Tests that use one shape share one compilation."""
+    return jax.jit(with_gradients(call))
+
+
+@dataclasses.dataclass(frozen=True)
+class Row(Subject):
+    """Stricter than check_op: the op takes batch axes itself, items are random, and answers must be closer."""
+
+    draw: Callable
+
+    def batch(self, *shape):
+        return self.draw(*shape)
+
+    def batched(self, axes=1):
+        return self.op
+
+    def with_gradients(self, function):
+        return with_gradients(function)
+
+    def in_one_call(self, batch):
+        return compiled(self.op)(*batch)
+
+    def compare(self, got, expected, other, *, exactly=False):
+        (assert_same if exactly or self.tolerance == 0 else assert_close)(got, expected)
 
 
 def name_of(case):
@@ -30,8 +63,15 @@ def case(request):
     return request.param
 
 
-def stack(results):
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *results)
+@pytest.fixture
+def row(case, rng):
+    """Makes the case a subject for the trials, with `n` boxes, rois or rows in an item."""
+
+    def make(n=5, **changes):
+        args, draw = case.batch(np.random.default_rng(0), n=n), partial(case.batch, rng, n=n)
+        return dataclasses.replace(Row(case.call, args, None, "cpu", ["cpu", "cuda"], None, draw), **changes)
+
+    return make
 
 
 def kernel_calls(function, *args):
@@ -54,13 +94,12 @@ def test_every_kernel_is_reached_by_a_row(rng):
     assert set(re.findall(r"custom_call @jax_ops_(\w+)", text)) == {kernel.op for kernel in jo.kernels()}
 
 
-def test_eager_and_jit_agree(case, device, rng):
-    args = case.batch(rng)
-    result = case.call(*args)
-    assert all(leaf.devices() == {device} for leaf in jax.tree.leaves(result))
-    assert_same(jax.jit(case.call)(*args), result)
+def test_eager_and_jit_agree(case, device, row):
+    subject = row(tolerance=0)
+    trials.jit(subject)
+    assert all(leaf.devices() == {device} for leaf in jax.tree.leaves(case.call(*subject.args)))
     with jax.disable_jit():
-        assert_close(case.call(*map(jnp.asarray, args)), result)
+        assert_close(case.call(*map(jnp.asarray, subject.args)), subject.results)
 
 
 def test_results_are_arrays_or_frozen_dataclasses(case, rng):
@@ -86,57 +125,31 @@ def test_works_under_strict_promotion(case, rng):
         assert_same(run(*args), expected)
 
 
-def test_batch_axes_and_nested_vmap_match_a_loop(case, device, rng):
-    args = case.batch(rng, 2, 3)
+def test_batch_axes_and_nested_vmap_match_a_loop(case, device, rng, row):
     run = with_gradients(case.call)
-    expected = stack([stack([run(*(x[i, j] for x in args)) for j in range(3)]) for i in range(2)])
-    assert_close(run(*args), expected)
-    assert_close(jax.vmap(jax.vmap(run))(*args), expected)
-    assert_close(jax.vmap(run, in_axes=1, out_axes=1)(*args), expected)
-    assert kernel_calls(jax.vmap(jax.vmap(case.call)), *args) == case.kernels
+    trials.nested_vmap(row(), run, jax.vmap(run, in_axes=1, out_axes=1), wrap=lambda eager: eager)
+    assert kernel_calls(jax.vmap(jax.vmap(case.call)), *case.batch(rng, 2, 3)) == case.kernels
 
 
-def test_partly_mapped_vmap_matches_a_loop(case, device, rng):
-    """The outer vmap takes one argument and the inner one takes the rest. The batch size equals the box count, so a
-    confused axis would raise no error."""
-    args = case.batch(rng, 5, n=5)
-    for chosen in range(len(args)):
-        outer = tuple(0 if i == chosen else None for i in range(len(args)))
-        inner = tuple(None if i == chosen else 0 for i in range(len(args)))
-
-        def loop(*args, chosen=chosen):
-            pairs = np.array(list(itertools.product(range(5), repeat=2))).reshape(5, 5, 2)
-            return case.call(*(x[pairs[..., int(i != chosen)]] for i, x in enumerate(args)))
-
-        if len(args) > 1:
-            mapped = jax.vmap(jax.vmap(case.call, inner), outer)
-            assert_close(jax.jit(with_gradients(mapped))(*args), jax.jit(with_gradients(loop))(*args))
-            assert kernel_calls(mapped, *args) == case.kernels
+def test_partly_mapped_vmap_matches_a_loop(case, device, rng, row):
+    """The batch size equals the box count, so a confused axis would raise no error."""
+    trials.partly_mapped(row(n=5), size=5)
+    args = case.batch(rng, 5)
+    assert all(kernel_calls(mapped, *args) == case.kernels for mapped in trials.partial_maps(case.call, len(args)))
 
 
-def test_inside_control_flow(case, device, rng):
-    args = case.batch(rng, 3)
-    expected = with_gradients(case.call)(*args)
-
-    def scanned(*args):
-        return jax.lax.scan(lambda _, item: (None, jax.checkpoint(case.call)(*item)), None, args)[1]
-
-    assert_close(jax.jit(with_gradients(scanned))(*args), expected)
+def test_inside_control_flow(device, row):
+    trials.control_flow(row())
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 @pytest.mark.parametrize("mesh_shape", [(4,), (2, 2)], ids=str)
-def test_stays_sharded_under_jit(case, rng, kind, mesh_shape):
+def test_stays_sharded_under_jit(row, kind, mesh_shape):
     names = ("a", "b")[: len(mesh_shape)]
     sharding = NamedSharding(cpu_mesh(mesh_shape, names, kind), P(*names))
-    args = case.batch(rng, 4, 2)
-    run = jax.jit(with_gradients(case.call))
-    placed = jax.device_put(args, sharding)
-    result = run(*placed)
-    assert_close(result, run(*args))
-    moved = [gradient for gradient in result[1] if gradient.any()]  # XLA replicates a constant 0
-    assert all(leaf.sharding.is_equivalent_to(sharding, leaf.ndim) for leaf in jax.tree.leaves((result[0], moved)))
-    assert not COLLECTIVES.search(run.lower(*placed).compile().as_text())
+    result, gradients = trials.sharded_under_jit(row(), sharding, 4, 2)
+    moved = [gradient for gradient in gradients if gradient.any()]  # XLA replicates a constant 0
+    assert all(leaf.sharding.is_equivalent_to(sharding, leaf.ndim) for leaf in jax.tree.leaves((result, moved)))
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
@@ -158,14 +171,9 @@ def test_stays_sharded_with_a_shared_operand(case, rng, kind):
 
 
 @pytest.mark.parametrize("manual", [{"a", "b"}, {"a"}], ids=["whole-mesh", "one-axis"])
-def test_stays_sharded_in_shard_map(case, rng, manual):
-    mesh = cpu_mesh((2, 2), ("a", "b"), AxisType.Auto)
-    args = case.batch(rng, 4, 2)
-    spec = P(*sorted(manual))
-    run = jax.jit(with_gradients(jax.shard_map(case.call, mesh=mesh, in_specs=spec, out_specs=spec, axis_names=manual)))
-    placed = jax.device_put(args, NamedSharding(mesh, spec))
-    assert_close(run(*placed), with_gradients(case.call)(*args))
-    assert not COLLECTIVES.search(run.lower(*placed).compile().as_text())
+def test_stays_sharded_in_shard_map(row, manual):
+    sharding = NamedSharding(cpu_mesh((2, 2), ("a", "b"), AxisType.Auto), P(*sorted(manual)))
+    trials.sharded_in_shard_map(row(), sharding, 4, 2, axis_names=manual)
 
 
 def test_shard_map_with_a_shared_operand(case, rng):
@@ -207,49 +215,37 @@ def test_gradients_to_second_order(case, device, rng, x64):
         assert_same(derivative(loss)(*floats), np.full(floats[0].shape, float(total(*floats))))
 
 
-@pytest.mark.parametrize(("batch", "n"), [((), 0), ((2,), 0), ((0,), 5), ((2, 0), 5)], ids=str)
-def test_empty_inputs(case, device, rng, batch, n):
-    result, gradients = jax.jit(with_gradients(case.call))(*case.batch(rng, *batch, n=n))
+@pytest.mark.parametrize("shape", [(0,), (2, 0)], ids=str)
+def test_empty_batch(device, row, shape):
+    trials.empty_batch(row(), shape)
+
+
+@pytest.mark.parametrize("batch", [(), (2,)], ids=str)
+def test_empty_items_give_padding(case, device, rng, batch):
+    result, gradients = jax.jit(with_gradients(case.call))(*case.batch(rng, *batch, n=0))
     for leaf in jax.tree.leaves((result, gradients)):
         assert leaf.shape[: len(batch)] == batch
         assert set(leaf.ravel().tolist()) <= ({0, -1} if leaf.dtype == jnp.int32 else {0})
 
 
-def test_hostile_values_stay_in_their_batch_item(case, device, rng):
-    run = jax.jit(with_gradients(case.call))
-    for _ in range(10):
-        args = case.batch(rng, 3, n=20)
-        spoiled = [np.stack([x[0], spoil(rng, np.asarray(x[1])), x[2]]) for x in args]
-        assert_same(*(jax.tree.map(lambda leaf: np.asarray(leaf)[::2], run(*given)) for given in (spoiled, args)))
+def test_hostile_values_stay_in_their_batch_item(device, row):
+    trials.hostile_values(row(n=20))
 
 
-def test_unaligned_operands(case, device, rng):
-    args = case.batch(rng, 2)
-    buffers, views = zip(*map(unaligned, args), strict=True)
-    run = with_gradients(case.call)
-    assert_close(jax.jit(lambda *b: run(*(view(x) for view, x in zip(views, b, strict=True))))(*buffers), run(*args))
+def test_unaligned_operands(device, row):
+    trials.unaligned(row())
 
 
-def test_results_repeat_bit_for_bit(case, device, rng):
-    args = case.batch(rng, 2, n=300)
-    run = jax.jit(with_gradients(case.call))
-    assert len({b"".join(np.asarray(x).tobytes() for x in jax.tree.leaves(run(*args))) for _ in range(5)}) == 1
+def test_results_repeat_bit_for_bit(case, device, rng, row):
+    trials.repeatable(row(op=compiled(case.call), args=case.batch(rng, 2, n=300)))
 
 
-def test_cpu_and_gpu_agree(case, gpu, rng):
-    args = case.batch(rng, 3, n=50)
-    run = jax.jit(with_gradients(case.call))
-    assert_close(run(*jax.device_put(args, gpu)), run(*jax.device_put(args, jax.devices("cpu")[0])))
+def test_cpu_and_gpu_agree(gpu, row):
+    trials.platforms_agree(row(n=50))
 
 
-def test_exports_for_both_platforms_with_a_symbolic_batch(case, device, rng):
-    args = case.batch(rng, 3)
-    (b,) = jax.export.symbolic_shape("b")
-    allowed = [jax.export.DisabledSafetyCheck.custom_call(f"jax_ops_{kernel.op}") for kernel in jo.kernels()]
-    run = jax.jit(lambda *args: jax.tree.leaves(with_gradients(case.call)(*args)))
-    shapes = [jax.ShapeDtypeStruct((b, *x.shape[1:]), x.dtype) for x in args]
-    exported = jax.export.export(run, platforms=["cpu", "cuda"], disabled_checks=allowed)(*shapes)
-    assert_close(exported.call(*args), run(*args))
+def test_exports_for_both_platforms_with_a_symbolic_batch(device, row):
+    trials.export(row())
 
 
 def test_other_platforms_are_refused(case, rng):

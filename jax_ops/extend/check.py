@@ -10,10 +10,31 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops.core.checks import Checks
+from jax_ops.extend import trials
 from jax_ops.extend.define import runs_on
-from jax_ops.extend.trials import RULES, NotApplicableError, Subject
+from jax_ops.extend.derivative_trials import derivative, forward_mode
+from jax_ops.extend.subject import NotApplicableError, Subject
 
 _check = Checks("check_op")
+
+# In the order in which a fault is best named, each with the usual cause of a wrong answer.
+_RULES: dict[str, tuple[Callable[[Subject], None], str]] = {
+    "repeatable": (trials.repeatable, "Look for a race, float atomics, or memory that is read before it is written."),
+    "reference": (trials.reference, "Check the kernel's arithmetic and indexing."),
+    "jit": (trials.jit, "Its Python code must not depend on whether arrays are traced."),
+    "gradients": (partial(derivative, order=1), "Check its jvp, transpose or vjp rule."),
+    "forward mode": (forward_mode, "Check that its transpose or vjp rule is the transpose of its jvp rule."),
+    "second order": (partial(derivative, order=2), "Check the rules of the ops that its own rules call."),
+    "vmap": (trials.vmap, "A kernel must find an item through `operand[item]`, and a rule must allow for batch axes."),
+    "large batch": (trials.large_batch, "Look for a race between threads, such as items that share scratch."),
+    "control flow": (trials.control_flow, "It must be a pure function of its operands."),
+    "sharding": (trials.sharding, "Batch items must be independent, and custom calls must come from define_op."),
+    "unaligned operands": (trials.unaligned, "Test a pointer before a vector load."),
+    "empty batch": (trials.empty_batch, "Check its shape rule."),
+    "hostile values": (trials.hostile_values, "It reads or writes outside its own batch item."),
+    "export": (trials.export, "Its rules must allow a symbolic batch size."),
+    "platforms agree": (trials.platforms_agree, "The two kernels must do the same arithmetic."),
+}
 
 
 @dataclass(frozen=True)
@@ -61,7 +82,7 @@ def check_op(
     """
     if not callable(op):
         _check.fail(TypeError, "op", "be callable", type(op).__name__)
-    left_out = [_check.choice("each of skip", rule, RULES) for rule in ([skip] if isinstance(skip, str) else skip)]
+    left_out = [_check.choice("each of skip", rule, _RULES) for rule in ([skip] if isinstance(skip, str) else skip)]
     given = {i: np.asarray(jnp.asarray(_check.operand(f"args[{i}]", x))) for i, x in enumerate(args) if x is not None}
     if not given:
         _check.fail(TypeError, "args", "hold at least one array", args)
@@ -81,7 +102,7 @@ def check_op(
         plain(*map(jnp.asarray, given.values()))  # an error in the reference is not the op's
     for platform in platforms:
         subject = Subject(partial(of_arrays, op), list(given.values()), plain, platform, platforms, tolerance)
-        for rule, (trial, cause) in RULES.items():
+        for rule, (trial, cause) in _RULES.items():
             try:
                 if rule in left_out:
                     raise NotApplicableError("it is in skip.")
