@@ -28,6 +28,8 @@ def send_recv(x: Any, axis_name: Hashable, *, source: int, target: int) -> Any:
         A pytree like `x`: the sender's values on `target`, and zeros on every other device.
 
     Examples:
+        With four devices, which `JAX_NUM_CPU_DEVICES=4` gives on any machine:
+
         >>> mesh, spec = jax.sharding.Mesh(jax.devices("cpu")[:4], "stage"), jax.P("stage")
         >>> send = jax.shard_map(
         ...     lambda x: jo.send_recv(x, "stage", source=0, target=2), mesh=mesh, in_specs=spec, out_specs=spec

@@ -26,6 +26,8 @@ def generate_anchors(
 ) -> Array:
     """The anchors of one feature map: each size in each ratio, around each cell. All arguments are static.
 
+    So the result is a constant under `jax.grad`. Anchors are not clipped to the image.
+
     Args:
         feature_size: The map's `(H, W)`.
         stride: Pixels from one cell to the next: one number, or `(along y, along x)`.

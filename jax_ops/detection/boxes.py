@@ -18,6 +18,7 @@ def convert_boxes(boxes: ArrayLike, source: str, target: str) -> Array:
 
     The formats are `"xyxy"` (two corners, which every other op takes), `"yxyx"` (TensorFlow's order), `"xywh"` (COCO's
     corner and size) and `"cxcywh"` (centre and size). A number that both formats hold is copied exactly.
+    Nothing is clamped, so an inverted box gets a negative size. The map is linear, and gradients pass through it.
 
     Args:
         boxes: `[..., 4]`.

@@ -23,6 +23,9 @@ def encode_boxes(
 ) -> Array:
     """The deltas that take each anchor to its box, as a regression target. `decode_boxes` inverts it.
 
+    Gradients reach the boxes, the anchors and the weights. An empty or inverted box or anchor, padding included, gives
+    infinities or NaN, and can make gradients NaN even if its row is masked later. So replace such rows first.
+
     Args:
         boxes: `[..., N, 4]`, as `(x1, y1, x2, y2)`.
         anchors: `[N, 4]` or `[..., N, 4]`.
@@ -31,7 +34,7 @@ def encode_boxes(
 
     Returns:
         `[..., N, 4]`: the centre's shift along x and y in anchor sizes, and the logs of the ratios of widths and of
-        heights. An empty box or anchor gives infinities or NaN. float64 if an input is, else float32.
+        heights; float64 if an input is, else float32.
 
     Examples:
         >>> jo.encode_boxes(jnp.array([[5, 0, 15, 10]]), jnp.array([[0, 0, 10, 10]]))
@@ -50,14 +53,17 @@ def decode_boxes(
     max_log_scale: ArrayLike | None = MAX_LOG_SCALE,
     pixel_offset: bool = False,
 ) -> Array:
-    """Moves and resizes each anchor by its deltas.
+    """Moves and resizes each anchor by its deltas. NaN stays NaN.
+
+    Gradients reach the deltas, the anchors, the weights and `max_log_scale`. That of `dw` or `dh` is 0 past the limit,
+    though not right on it, and where a size overflows.
 
     Args:
         deltas: `[..., N, 4]`, as `(dx, dy, dw, dh)`.
         anchors: `[N, 4]` or `[..., N, 4]`.
         weights: The divisors of the four deltas.
-        max_log_scale: The most that `dw` and `dh` count for, once divided; beyond it their gradient is 0. The default
-            lets a side grow 62.5 times. `None` sets no limit.
+        max_log_scale: The most that `dw` and `dh` count for, once divided. The default lets a side grow 62.5 times.
+            `None` sets no limit.
         pixel_offset: Whether a box's width is `x2 - x1 + 1`.
 
     Returns:
@@ -79,6 +85,9 @@ def decode_boxes(
 
 def clip_boxes(boxes: ArrayLike, image_size: Numbers, *, pixel_offset: bool = False) -> Array:
     """Moves each coordinate that lies outside the image to its edge. NaN stays NaN.
+
+    A coordinate that is moved has a gradient of 0, and one right on an edge keeps its own. The far edges pass the
+    gradient of what they stop to `image_size`.
 
     Args:
         boxes: `[..., N, 4]`.

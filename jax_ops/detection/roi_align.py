@@ -30,6 +30,9 @@ def roi_align(
     image index is out of range or one of its scaled coordinates is NaN or beyond 2^20. The result is differentiable in
     the features, the rois and the scale, to any order, and every gradient is repeatable bit for bit.
 
+    An empty or inverted box, such as padding, gives zeros with the default `sampling_ratio` and `aligned`. With others
+    it is sampled like any box, so mask those rows.
+
     Args:
         features: `[..., H, W, C]`; float16, bfloat16, float32 or float64.
         rois: `[..., R, 4]`, as `(x1, y1, x2, y2)`. Coordinates and sums are float64 if the features are, else float32.

@@ -38,7 +38,8 @@ def cast(
     """Converts to another dtype, rounding once.
 
     A float becomes an integer by clamping, with NaN as 0. A complex number becomes a real one by dropping its imaginary
-    part. Anything but zero becomes `True`. The gradient is the cast back, and 0 where saturation clamped.
+    part. Anything but zero becomes `True`. The gradient is the cast back, to nearest, and 0 where saturation
+    clamped. An integer result is a constant.
 
     Args:
         x: An array or a `View`: bool, any integer of 8 to 64 bits, float8_e4m3fn, float8_e5m2, float16, bfloat16,
@@ -50,6 +51,9 @@ def cast(
         saturate: Clamps to the target's finite range, in place of overflowing or wrapping. NaN stays NaN in a float.
         key: For stochastic rounding, a typed or raw JAX key. An array of keys gives one to each item along the leading
             axes of `x`, as `vmap` would.
+
+    Returns:
+        An array of `dtype`, with the shape of `x`.
 
     Examples:
         >>> jo.cast(jnp.array([1.3, 500.0]), jnp.float8_e4m3fn, saturate=True)

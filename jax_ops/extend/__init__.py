@@ -1,4 +1,4 @@
-"""Write your own op: build its kernels, make them a JAX operation, and check it. See docs/tutorial.md."""
+"""Write your own op: build its kernels, make them a JAX operation, and check it."""
 
 from jax_ops.extend.check import check_op
 from jax_ops.extend.define import define_op

@@ -17,7 +17,12 @@ from jax_ops.extend.attributes import Attributes
 
 @dataclass(frozen=True)
 class Linear:
-    """Stands, in a `transpose` rule, for an operand whose cotangent is wanted."""
+    """Stands, in a `transpose` rule, for an operand whose cotangent is wanted.
+
+    Attributes:
+        core_shape: The operand's shape without batch axes.
+        dtype: Its dtype.
+    """
 
     core_shape: tuple[int, ...]
     dtype: np.dtype[Any]

@@ -80,6 +80,10 @@ def resnet_unit(
 ) -> UnitOutput:
     """`activation(bn(conv(x)) + r)`, where `r` is nothing, `residual`, or `bn(conv(residual))` with `shortcut`.
 
+    Gradients reach `x`, the residual and the weights, and the ReLU's slope at 0 is 0. In training they flow through the
+    batch's statistics, and `y` does not depend on the running ones. Otherwise those have gradients too, so keep them
+    from the optimiser. An empty batch leaves them unchanged.
+
     Args:
         x: `[N, H, W, Cin]`; float16, bfloat16, float32 or float64. Kernels and the residual are converted to its
             dtype. Statistics are float32 at least.

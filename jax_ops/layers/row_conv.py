@@ -20,6 +20,8 @@ _check = Checks("row_conv")
 def row_conv(x: ArrayLike, kernel: ArrayLike, *, lengths: ArrayLike | None = None) -> Array:
     """Mixes each step with the next few, channel by channel: `out[t] = sum(x[t + k] * kernel[k])`.
 
+    Steps past the end count as 0. Gradients reach `x` and `kernel`.
+
     Args:
         x: `[..., T, D]`.
         kernel: `[K, D]` or `[..., K, D]`. `K` may exceed `T`.

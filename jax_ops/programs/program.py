@@ -82,6 +82,9 @@ def export_program(
         platforms: Of `"cpu"` and `"cuda"`. Exporting needs neither a GPU nor CUDA kernels.
         order: The highest order of derivative to store, in both modes. A lower one exports faster.
 
+    Returns:
+        A `Program`. Write it to a file with its `save`.
+
     Examples:
         >>> batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 4, 1"), jnp.float32)
         >>> program = jo.export_program(lambda x: jo.row_conv(x, jnp.ones((2, 1))), batch)
@@ -122,6 +125,13 @@ def load_program(path: str | os.PathLike[str]) -> Program:
 
     Raises:
         ValueError: If the file is not a program, is damaged, or needs a newer jax_ops or JAX.
+
+    Examples:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     jo.export_program(jnp.sin, jnp.ones(3)).save(f"{folder}/sin.jaxops")
+        ...     jo.load_program(f"{folder}/sin.jaxops")
+        <Program sin(args[0]: float32[3]) for cpu, cuda>
     """
     path = Path(path)
     header, blobs = file.read(path)
@@ -161,6 +171,11 @@ def run_program(program: Program, *args: Any, like: Any = None) -> Any:
     Returns:
         What the function returned. Without `like`, classes that are not of jax_ops come back as dicts, and named tuples
         as new classes with the same fields.
+
+    Examples:
+        >>> program = jo.export_program(lambda x: {"cube": x**3}, 1.0)
+        >>> float(jax.grad(lambda x: jo.run_program(program, x)["cube"])(2.0))
+        12.0
     """
     if not isinstance(program, Program):
         _run.fail(TypeError, "program", "be a Program", type(program).__name__, "For a file, call load_program first.")

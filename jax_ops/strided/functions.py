@@ -28,6 +28,9 @@ def as_strided(x: ArrayLike, shape: int | Sequence[int], strides: int | Sequence
         strides: In elements, one for each axis of `shape`. They may be zero or negative, and may overlap.
         offset: Where the first element lies.
 
+    Returns:
+        An array of `shape`, with the dtype of `x`.
+
     Examples:
         >>> jo.as_strided(jnp.arange(6), (2, 3), (1, -1), 2)
         Array([[2, 1, 0],
@@ -40,13 +43,17 @@ def as_strided(x: ArrayLike, shape: int | Sequence[int], strides: int | Sequence
 def as_strided_add(x: ArrayLike, updates: ArrayLike, strides: int | Sequence[int], offset: int = 0) -> Array:
     """Adds `updates[i]` to `x.ravel()[offset + sum(i * strides)]`. With `x` zero, it is `as_strided`'s transpose.
 
-    Where places overlap, updates are summed in a fixed order, in float32 at least.
+    Where places overlap, updates are summed in a fixed order, in float32 at least. A layout that leaves `x` raises
+    `ValueError`. The gradient passes unchanged to `x`, and through `as_strided` to `updates`.
 
     Args:
-        x: Any shape. The result has it too, and the dtype that `x` and `updates` promote to.
+        x: Any shape.
         updates: Its shape is the layout's.
         strides: In elements, one for each axis of `updates`. They may be zero or negative, and may overlap.
         offset: Where the first update goes.
+
+    Returns:
+        An array with the shape of `x`, and the dtype that `x` and `updates` promote to.
 
     Examples:
         >>> jo.as_strided_add(jnp.zeros(4), jnp.ones((2, 3)), (1, 1))
@@ -70,13 +77,16 @@ def _add(places: View, updates: Array) -> Array:
 def unfold(x: ArrayLike | View, size: int, step: int = 1, *, axis: int = -1) -> Array:
     """Sliding windows along an axis. What is left after the last whole window is dropped.
 
-    To read the windows without copying them, use `view(x).unfold(size, step)`.
+    The gradient is `fold`. To read the windows without copying them, use `view(x).unfold(size, step)`.
 
     Args:
         x: Any shape and dtype. Axes before `axis` are batch axes.
         size: The length of a window, at most that of the axis. An empty axis has no windows.
         step: The distance from one window to the next.
-        axis: It comes to count the `(length - size) // step + 1` windows, and a last axis of `size` is added.
+        axis: The axis to slide along.
+
+    Returns:
+        `[..., W, *rest, size]` for `x` of `[..., length, *rest]`, with `W = (length - size) // step + 1` windows.
 
     Examples:
         >>> jo.unfold(jnp.arange(6), 3, 2)
@@ -92,13 +102,17 @@ def unfold(x: ArrayLike | View, size: int, step: int = 1, *, axis: int = -1) -> 
 def fold(windows: ArrayLike, length: int, step: int = 1, *, axis: int = -1) -> Array:
     """Overlap-add: the transpose of `unfold`, and its inverse where windows tile the axis.
 
-    Overlaps are summed in a fixed order, in float32 at least. Places that no window covers are 0.
+    Overlaps are summed in a fixed order, in float32 at least. Places that no window covers are 0. The gradient is
+    `unfold`.
 
     Args:
-        windows: As `unfold` returns them, with a last axis of `size`.
+        windows: `[..., W, *rest, size]`, as `unfold` returns them.
         length: The result's length along `axis`. It must be one that unfolds to this many windows.
         step: The distance from one window to the next.
         axis: An axis of the result, as it was given to `unfold`.
+
+    Returns:
+        `[..., length, *rest]`, with the dtype of `windows`.
 
     Examples:
         >>> jo.fold(jnp.ones((2, 3)), 6, 2)

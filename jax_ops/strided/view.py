@@ -22,6 +22,12 @@ MAX_ELEMENTS = 2**40  # kernels count tiles in 32 bits
 def view(x: "ArrayLike | View") -> "View":
     """Wraps an array, without copying it, so that it can be sliced, transposed and windowed for free.
 
+    Args:
+        x: Any shape and dtype. A `View` is returned as it is.
+
+    Returns:
+        A `View` of the same shape. Gradients flow through it to `x`.
+
     Examples:
         >>> v = jo.view(jnp.arange(6).reshape(2, 3)).T[::-1]
         >>> v.shape, v.strides
@@ -49,6 +55,9 @@ class View:
     It is a pytree whose one leaf is `base`. Leading axes that it takes over from the base unchanged are batch axes:
     they stay sharded, and `vmap`, `scan` and `shard_map` may split a view along them. Map over its first axis only:
     a transformation sees just the base, so mapping another axis of a square one goes wrong unnoticed.
+
+    Attributes:
+        base: The array that holds the elements.
     """
 
     base: Array
@@ -58,6 +67,7 @@ class View:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """That of the array that it stands for."""
         return self._batch + self._core.shape
 
     @property
@@ -72,18 +82,22 @@ class View:
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """That of `base`."""
         return self.base.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements, repeated ones included."""
         return math.prod(self.shape)
 
     @property
     def T(self) -> "View":
+        """The view with its axes reversed."""
         return self.transpose()
 
     def transpose(self, *axes: int | Sequence[int] | None) -> "View":
@@ -98,6 +112,7 @@ class View:
         return self._with(self._layout.transpose(order))
 
     def broadcast_to(self, shape: int | Sequence[int]) -> "View":
+        """Repeats the elements along new leading axes and those of size 1."""
         check = Checks("View.broadcast_to")
         target = check.integer_tuple("shape", shape, minimum=0)
         pairs = zip(reversed(self.shape), reversed(target), strict=False)

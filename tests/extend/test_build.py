@@ -1,4 +1,4 @@
-"""Building and loading, and the tutorial exactly as it is written."""
+"""Building and loading, and the manual's code exactly as it is written."""
 
 import json
 import re
@@ -14,6 +14,7 @@ import pytest
 from jax_ops import extend
 
 ROOT = Path(__file__).parents[2]
+REFERENCE = (ROOT / "docs/extend.md").read_text()
 FILES = dict(
     re.findall(r"Save this[\w ]* as `([\w.]+)`.*?```\w+\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.S)
 )
@@ -37,6 +38,19 @@ def test_the_tutorial_builds_and_runs(tmp_path, monkeypatch):
 def test_the_notebook_has_the_tutorials_kernels():
     cells = json.loads((ROOT / "notebooks/own_op.ipynb").read_text())["cells"]
     assert f"%%writefile mish.cc\n{FILES['mish.cc']}".strip() in ["".join(cell["source"]).strip() for cell in cells]
+
+
+def test_the_references_handler_builds_and_runs(tmp_path):
+    (tmp_path / "row_sums.cc").write_text(re.search(r"```cpp\n(#include.*?)```", REFERENCE, re.S)[1])
+    targets = extend.build(cpu=[tmp_path / "row_sums.cc"])["row_sums"]
+    op = extend.define_op("row_sums", targets, core_ranks=(1,), out_shapes=lambda x: jax.ShapeDtypeStruct((), x.dtype))
+    x = np.arange(6, dtype=np.float32).reshape(2, 3)
+    assert op(jax.device_put(x, jax.devices("cpu")[0])).tolist() == [3, 12]
+
+
+def test_the_references_cmake_is_the_examples():
+    quoted = re.search(r"```cmake\n(.*?)```", REFERENCE, re.S)[1]
+    assert quoted in (ROOT / "examples/feed_forward/CMakeLists.txt").read_text()
 
 
 def test_an_edit_is_rebuilt_and_replaces_the_op_in_the_same_process(tmp_path):
