@@ -71,7 +71,7 @@ plugins:
           paths: [.]
           options:
             docstring_section_style: list
-            docstring_options: { returns_multiple_items: false, returns_named_value: false }
+            docstring_options: { returns_multiple_items: false }
             filters: ["!^_", "^__getitem__$"]
             heading_level: 1
             members_order: source

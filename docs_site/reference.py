@@ -11,13 +11,10 @@ from mkdocs.structure.pages import Page
 
 ROOT = Path(__file__).parents[1]
 FAMILY = re.compile(r"^\| \[([^]]+)\]\((docs/[\w-]+\.md)\) \| (`.*) \|$", re.MULTILINE)
-INTRODUCTION = """# API reference
+IMPORTS = "Examples assume `import jax, jax.numpy as jnp, jax_ops as jo`."
+INTRODUCTION = f"""# API reference
 
-These names are the whole public API. All ops follow the [rules for every op](../docs/ops.md). Examples assume:
-
-```python
-import jax, jax.numpy as jnp, jax_ops as jo
-```
+These names are the whole public API. All ops follow the [rules for every op](../docs/ops.md). {IMPORTS}
 """
 
 
@@ -84,5 +81,5 @@ def on_page_markdown(markdown: str, page: Page, **_: object) -> str:
         return FAMILY.sub(lambda row: re.sub(r"`([\w.]+)`", lambda name: _entries[name[1]].link(""), row[0]), markdown)
     if links := [entry.link() for entry in _entries.values() if entry.guide == page.file.src_uri]:
         title, rest = markdown.split("\n", 1)
-        return f"{title}\n\nArguments, shapes and examples: {', '.join(links)}.\n{rest}"
+        return f"{title}\n\nReference: {', '.join(links)}. {IMPORTS * ('>>>' in rest)}\n{rest}"
     return markdown

@@ -62,8 +62,8 @@ def decode_boxes(
         deltas: `[..., N, 4]`, as `(dx, dy, dw, dh)`.
         anchors: `[N, 4]` or `[..., N, 4]`.
         weights: The divisors of the four deltas.
-        max_log_scale: The most that `dw` and `dh` count for, once divided. The default lets a side grow 62.5 times.
-            `None` sets no limit.
+        max_log_scale: The most that `dw` and `dh` count for, once divided. The default, `log(1000 / 16)`, lets a side
+            grow 62.5 times. `None` sets no limit.
         pixel_offset: Whether a box's width is `x2 - x1 + 1`.
 
     Returns:
