@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from jax_ops.core import compat, library
 from jax_ops.core.checks import Checks
@@ -222,8 +221,10 @@ def _shape_of(path: trees.Path, x: Any) -> ShapeDtypeStruct:
     return ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type)
 
 
-def _hoist(traced: ClosedJaxpr) -> tuple[Callable[..., list[Array]], list[np.ndarray[Any, Any]]]:
+def _hoist(traced: Any) -> tuple[Callable[..., list[Array]], list[np.ndarray[Any, Any]]]:
     """Makes leading arguments of the arrays that a function closed over, so that its derivatives share one copy."""
+    from jax.extend.core import ClosedJaxpr, jaxpr_as_fun  # here, since it would add 30 ms to `import jax_ops`
+
     while len(traced.eqns) == 1 and "jaxpr" in (call := traced.eqns[0]).params and call.primitive.name == "jit":
         if traced.consts or call.invars != traced.jaxpr.invars or call.outvars != traced.jaxpr.outvars:
             break

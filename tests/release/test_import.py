@@ -1,5 +1,6 @@
 """What `import jax_ops` does, each time in a new process."""
 
+import sys
 import tomllib
 
 import pytest
@@ -29,3 +30,12 @@ def test_pip_asks_for_the_same_oldest_version(pytestconfig):
     settings = tomllib.loads((pytestconfig.rootpath / "pyproject.toml").read_text())
     assert {f"jax>={OLDEST}", f"jaxlib>={OLDEST}"} <= set(settings["project"]["dependencies"])
     assert f"jaxlib=={OLDEST}" in settings["build-system"]["requires"]
+
+
+def test_it_loads_little_that_jax_has_not():
+    """This is what keeps it under 0.1 s."""
+    code = "import sys, jax; before = {*sys.modules}; import jax_ops; print(*sys.modules.keys() - before)"
+    loaded = python(["-c", code]).stdout.split()
+    others = {name for name in loaded if name.partition(".")[0] not in {"jax_ops", *sys.stdlib_module_names}}
+    assert "jax_ops" in loaded
+    assert others <= {"jax.experimental.custom_partitioning"}
