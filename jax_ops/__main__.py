@@ -11,15 +11,15 @@ from jax_ops.core import library
 
 
 def _main() -> None:
-    print(
-        f"jax_ops {jax_ops.__version__}, jax {jax.__version__}, jaxlib {version('jaxlib')}, "
-        f"Python {platform.python_version()}"
-    )
+    versions = f"jax_ops {jax_ops.__version__}, jax {jax.__version__}, jaxlib {version('jaxlib')}"
     devices = Counter(device.device_kind for device in jax.devices())
-    print("devices:", ", ".join(f"{count} x {kind}" for kind, count in devices.items()))
-    for name in library.PLATFORMS:
-        print(f"{name} kernels: {library.describe(name)}")
-    print(f"\n{jax_ops.kernels()}")
+    lines = [
+        f"{versions}, Python {platform.python_version()}",
+        "devices: " + ", ".join(f"{count} x {kind}" for kind, count in devices.items()),
+        *(f"{name} kernels: {library.describe(name)}" for name in library.PLATFORMS),
+        f"\n{jax_ops.kernels()}\n",
+    ]
+    print("\n".join(lines), end="")  # in one write, so that `| head` breaks no pipe
 
 
 if __name__ == "__main__":

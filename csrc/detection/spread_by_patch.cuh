@@ -61,7 +61,8 @@ class SpreadByPatch {
     const int64_t enough = int64_t{limits.tiles_per_processor} * DeviceAttribute(cudaDevAttrMultiProcessorCount);
     const int rounds = Clamp<int64_t>(patches / (kWarps * enough), 1, limits.most);
     const bool channels_first = params.geometry.maps[0].channels_first;
-    const int across = channels_first ? kWarps : rounds * kWarps * height >= 16 ? 2 : 1;
+    // A tall tile spreads a crowded line of text over its warps. Only narrow pixels need a wider one, to write in runs.
+    const int across = channels_first ? kWarps : lanes < 8 ? 2 : 1;
     const TileShape shape = {rounds * kWarps / across * height, across * kWidth, lanes};
     LaunchTiles<SpreadByPatch>(stream, params, PlanTiles<SpreadByPatch>(params, shape),
                                channels_first ? sizeof(Stage) : 0);
