@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import jax
@@ -19,8 +20,10 @@ except ImportError:
 METHOD = (
     "Calls are queued back to back with one wait at the end. Each figure is the median of five such runs, in "
     "microseconds a call; a peer that takes over a quarter of a second runs once. Each peer's answer is first checked "
-    "against ours, and where a peer has several forms the fastest counts."
+    "against ours, and where a peer has several forms the fastest counts. On the GPU, a row is timed again, peers and "
+    "all, up to twice while an empty call shows the host to be a quarter slower than usual."
 )
+_floors: list[float] = []  # of the rows so far
 
 
 @dataclass(frozen=True)
@@ -133,10 +136,14 @@ def microseconds(call: Call) -> float:
     return statistics.median(timed(repeats) for _ in range(5)) * 1e6
 
 
+@cache
+def _empty() -> Call:
+    return jax_call(lambda x: x + 1, np.zeros(4, np.float32))
+
+
 def empty_call() -> float:
-    call = jax_call(lambda x: x + 1, np.zeros(4, np.float32))
-    call.wait(call.run())
-    return microseconds(call)
+    _empty().wait(_empty().run())
+    return microseconds(_empty())
 
 
 def measure(row: Row) -> Measurement:
@@ -160,6 +167,10 @@ def check(row: Row, contest: Contest) -> None:
 
 def _check_and_time(row: Row, contest: Contest) -> Measurement:
     check(row, contest)
-    ours, floor = microseconds(contest.ours), empty_call()
-    peers = {name: min(map(microseconds, calls)) for name, calls in contest.peers.items() if calls}
+    for _ in range(3):
+        ours, floor = microseconds(contest.ours), empty_call()
+        peers = {name: min(map(microseconds, calls)) for name, calls in contest.peers.items() if calls}
+        _floors.append(floor)
+        if not on_gpu() or floor <= 1.25 * statistics.median(_floors):
+            break
     return Measurement(row, ours, contest.ours.bytes_moved, contest.ours.scratch_bytes, floor, peers)

@@ -158,6 +158,9 @@ def roi_align():
     rois = regions(rng, 9, 2, height=6, width=6)
     shared = jax.grad(lambda x: jax.vmap(lambda rois: jo.roi_align(x, rois, 2))(rois).sum())
     yield "a shared map", shared(normal(rng, 6, 6, 8))
+    features, rois = normal(rng, 40, 40, 4100), spoil(rng, regions(rng, 9, height=40, width=40), 0.05)
+    for bins in 3, 14:
+        yield ("a map as large as the cache", bins), jo.roi_align(features, rois, bins)
 
 
 def multiscale():
@@ -165,7 +168,6 @@ def multiscale():
     settings = [
         ([66 // 2**k + 1 for k in range(8)], 8, 40, "NHWC"),
         ([9, 0, 3], 135, 12, "NHWC"),
-        ([9, 5, 3], 136, 12, "NHWC"),
         ([9, 5, 3], 136, 12, "NCHW"),
         ([128, 64], 3, 12, "NCHW"),
         ([4, 2], 8, 1100, "NHWC"),

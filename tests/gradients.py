@@ -3,9 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-
-def floating_leaves(tree):
-    return [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.inexact)]
+from jax_ops.extend.subject import floating_leaves
 
 
 def of_floats(function, args):

@@ -55,7 +55,7 @@ class Row(Subject):
 
 
 def name_of(case):
-    return f"{case.op}-{case.variant}"
+    return case.name
 
 
 @pytest.fixture(params=CASES, ids=name_of)

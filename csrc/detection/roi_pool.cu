@@ -116,7 +116,7 @@ void LaunchBlocks(CudaStream stream, void (*kernel)(RoiPoolParams<T>, Plan), con
 }
 
 template <typename C, bool kStaged, typename T>
-void LaunchPool(CudaStream stream, const RoiPoolParams<T>& params, bool apart = false) {
+void LaunchPool(CudaStream stream, const RoiPoolParams<T>& params, int apart = 0) {
   LaunchBlocks(stream, PoolKernel<C, kStaged>, params, MakePlan<C>(params.geometry, kStaged, true, apart));
 }
 
@@ -127,13 +127,16 @@ void LaunchPlanes(CudaStream stream, const RoiPoolParams<T>& params) {
   LaunchBlocks(stream, PlanesKernel<C>, params, plan);
 }
 
-// Whether a batch item has fewer bins than pixels.
-template <typename A>
-bool HasFewBins(const RoiGeometry<A>& geometry) {
+// With a slice of the channels at a time, what an image's rois share of large maps stays in L2 (H100, a pyramid of 256
+// channels: 189 us against 207). The more of the maps they cover, the thinner the slice. Returns its lanes, or 0.
+int LanesApart(const RoiGeometry<float>& geometry) {
   int64_t pixels = 0;
-  for (int level = 0; level < geometry.levels; ++level)
-    pixels += int64_t{geometry.maps[level].count} * geometry.maps[level].pixels();
-  return int64_t{geometry.pooled.count} * geometry.pooled.pixels() < pixels;
+  for (int level = 0; level < geometry.levels; ++level) pixels += geometry.maps[level].pixels();
+  const int64_t bytes = pixels * geometry.channels() * sizeof(float);
+  if (geometry.channels() <= kWarpSize * ThinChannels::kCount) return 0;
+  if (bytes < DeviceAttribute(cudaDevAttrL2CacheSize) / 2) return 0;
+  const int64_t bins = int64_t{geometry.pooled.count} * geometry.pooled.pixels();
+  return bins < pixels * geometry.maps[0].count ? kWarpSize : kWarpSize / 2;
 }
 
 }  // namespace
@@ -149,11 +152,8 @@ void RoiPool(CudaStream stream, const RoiPoolParams<T>& params) {
     return LaunchPool<FewChannels<T>, true>(stream, params);
   }
   if (packed && pooled.IsPacked(params.pooled)) {
-    // With part of the channels at a time, what an image's rois share of large maps stays in L2 (H100, a pyramid of
-    // 256 channels: 189 us against 207).
     if constexpr (std::is_same_v<T, float>) {
-      if (map.channels > kWarpSize * ThinChannels::kCount && HasFewBins(params.geometry))
-        return LaunchPool<ThinChannels, false>(stream, params, /*apart=*/true);
+      if (const int lanes = LanesApart(params.geometry)) return LaunchPool<ThinChannels, false>(stream, params, lanes);
     }
     return LaunchPool<PackedChannels<T>, false>(stream, params);
   }

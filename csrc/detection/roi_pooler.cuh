@@ -223,10 +223,10 @@ __device__ C ChannelsOfThread(const Plan& plan, int slice, int channels) {
   return C(slice, plan.lanes.Take(thread), plan.lanes.value(), channels);
 }
 
-// `split` cuts regions into more tiles when there are too few of them to fill the card. `apart` gives each slice of
-// channels its own blocks.
+// `split` cuts regions into more tiles when there are too few of them to fill the card. Unless `apart` is 0, each slice
+// of channels has at most that many lanes, and blocks of its own.
 template <typename C, typename A>
-Plan MakePlan(const RoiGeometry<A>& geometry, bool staged, bool split, bool apart = false) {
+Plan MakePlan(const RoiGeometry<A>& geometry, bool staged, bool split, int apart = 0) {
   constexpr int kMaxBins = 2048, kTableTaps = kTableBytes / sizeof(Tap<A>);
   constexpr int kBytes = C::kCount * sizeof(typename C::Element);
   const Planes& pooled = geometry.pooled;
@@ -234,7 +234,7 @@ Plan MakePlan(const RoiGeometry<A>& geometry, bool staged, bool split, bool apar
   for (int level = 1; level < geometry.levels; ++level)
     map.height = Max(map.height, geometry.maps[level].height), map.width = Max(map.width, geometry.maps[level].width);
   const int groups = CeilDiv(Max(map.channels, 1), C::kCount);
-  const int slices = CeilDiv(groups, staged ? Min(kWarpSize, 512 / kBytes) : kWarpSize);
+  const int slices = CeilDiv(groups, staged ? Min(kWarpSize, 512 / kBytes) : apart ? apart : kWarpSize);
   const int lanes = C::kWholeWarp ? kWarpSize : Min(CeilDiv(CeilDiv(groups, slices), 8) * 8, groups);
 
   int bins = staged ? kStageBytes / (lanes * kBytes) - 1 : kMaxBins;
@@ -269,7 +269,8 @@ Plan MakePlan(const RoiGeometry<A>& geometry, bool staged, bool split, bool apar
   // As few passes over the tile as the block allows, and no more threads than those need. Where instructions
   // are the limit, smaller blocks leave fewer warps idle while the tables are built (H100, 7 x 7 x 256: 79 us
   // against 89 in bfloat16). Where the cache is, larger ones win (108 us against 116 in float32).
-  const int threads = !apart && (kBytes <= 16 || C::kWholeWarp) && lanes > 1 ? kMaxThreads / 2 : kMaxThreads;
+  const int threads =
+      apart != kWarpSize && (kBytes <= 16 || C::kWholeWarp) && lanes > 1 ? kMaxThreads / 2 : kMaxThreads;
   const int passes = CeilDiv(rows * columns, threads / lanes);
   plan.threads = apart ? threads : CeilDiv(CeilDiv(rows * columns, passes) * lanes, kWarpSize) * kWarpSize;
   return plan;

@@ -91,7 +91,7 @@ def test_a_malformed_custom_call_is_an_error_not_a_crash(device, b, attributes, 
         call(np.zeros((2, 4), np.float32), b, **attributes).block_until_ready()
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case.kernels], ids=lambda case: f"{case.op}-{case.variant}")
+@pytest.mark.parametrize("case", [case for case in CASES if case.kernels], ids=lambda case: case.name)
 def test_kernels_replay_in_a_cuda_graph(gpu, rng, case):
     options = {"xla_gpu_graph_min_graph_size": 1}
     graphed = jax.jit(lambda *args: case.call(*args), compiler_options=options)

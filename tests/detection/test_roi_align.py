@@ -109,6 +109,15 @@ def test_many_rois_on_more_tiles_than_run_at_once(device, rng, dtype, channels, 
     check(rng, features, rois, (8, 16), edges=False, sampling_ratio=1, image_index=index)
 
 
+@pytest.mark.parametrize("output_size", [(3, 2), (19, 23)], ids=str)
+def test_a_map_as_large_as_the_cache(device, rng, output_size):
+    """The GPU then pools a slice of the channels at a time: a thinner one where there are more bins than pixels."""
+    features, rois = normal(rng, 40, 40, 4100), regions(rng, 2, 4, height=40, width=40)
+    pooled = jax.vmap(lambda rois: jo.roi_align(features, rois, output_size, sampling_ratio=1))(rois)
+    for got, some in zip(pooled, rois, strict=True):
+        assert_close(got, oracle.roi_align(features, some, output_size, sampling_ratio=1), TOLERANCE["float32"])
+
+
 def test_bins_with_thousands_of_taps(device, rng, x64):
     rois = np.array([[-50.3, 0.2, 2950.4, 1.7], [10.1, 0.3, 20.2, 1.4]])
     check(rng, normal(rng, 2, 3000, 2, dtype=float), rois, (1, 2))

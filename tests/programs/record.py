@@ -60,7 +60,7 @@ def _symbolic(args):
 
 def main():
     for case in CASES:
-        path = FOLDER / f"{case.op}-{case.variant}.jaxops"
+        path = FOLDER / f"{case.name}.jaxops"
         if case.kernels and not path.exists():
             args = case.batch(np.random.default_rng(0), 2, n=4)
             run = with_gradients(case.call)

@@ -31,7 +31,7 @@ def test_gives_its_recorded_answers(device, name):
 
 
 def test_every_row_and_every_kernel_is_in_a_saved_program():
-    assert {f"{case.op}-{case.variant}" for case in CASES if case.kernels} <= set(NAMES), record.__doc__
+    assert {case.name for case in CASES if case.kernels} <= set(NAMES), record.__doc__
     called = set()
     for name in NAMES:
         program, inputs = jo.load_program(record.FOLDER / f"{name}.jaxops"), recorded(name)[0]
