@@ -1,6 +1,6 @@
 // Puts the tiles of roi_align's transpose in order of their likely cost, the dearest first. Rois crowd on objects, so
-// one tile can take as long as the rest of the launch, and must not start late. The order changes no result. Strategy:
-// a block for each map adds up each roi's rectangle of tiles from its corners, and sorts by counting.
+// one tile can take as long as the rest of the launch, and must not start late. The order changes no result.
+// Strategy: a block for each map adds up each roi's rectangle of tiles from its corners, and sorts by counting.
 //   The maps' tiles are then interleaved.
 #pragma once
 
