@@ -1,14 +1,13 @@
 """Differentiates any call for all its floating arguments."""
 
 import jax
-import jax.numpy as jnp
 
-from jax_ops.extend.subject import floating_leaves
+from jax_ops.extend.subject import floating, floating_leaves
 
 
 def of_floats(function, args):
     """`function` of its floating arguments alone, and those."""
-    places = [i for i, x in enumerate(args) if jnp.issubdtype(x.dtype, jnp.inexact)]
+    places = floating(args)
 
     def narrowed(*floats):
         given = dict(zip(places, floats, strict=True))
