@@ -263,6 +263,7 @@ def cast():
     def run(x):
         options = [{}, {"rounding": "toward_zero", "saturate": True}, {"rounding": "stochastic", "key": keys[0]}]
         results = [jo.cast(x, target, **option) for target in DTYPES for option in options]
+        results += [jo.cast(jo.view(x)[:, ::-1], target) for target in DTYPES]
         views = [x, x[:, :3], x[:, 0], jo.view(x)[:, :33].T]
         return results + [jo.cast(v, jnp.bfloat16, rounding="stochastic", key=keys) for v in views]
 

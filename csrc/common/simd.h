@@ -81,6 +81,14 @@ void Vectorized(const F& body) {
   simd::Call<simd::Level::kBaseline>(body);
 }
 
+// Starts to fetch some bytes, which need not exist.
+inline void Prefetch(const void* base, int64_t offset, int64_t bytes) {
+  for (int64_t i = 0; i < bytes; i += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset + i), 0, 2);
+    asm volatile("");  // GCC deletes a call to a function that only prefetches
+  }
+}
+
 // Compilers do not find the float16 instructions by themselves.
 template <typename Isa, int kCount>
 void WidenBlock(Isa isa, const Float16* from, float (&to)[kCount]) {

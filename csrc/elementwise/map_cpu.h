@@ -25,7 +25,7 @@ void Map(const CpuThreads& threads, Loop loop, const Functor& functor) {
         WriteTile<T>(patch(kResultSlot), [&](T* result) { TileIo<T>::Load(patch(0), result); });
         continue;
       }
-      if (Functor::kInputs == 1) patch(0).PrefetchNext();  // a fifth faster for casts; two inputs gain nothing
+      if (Functor::kInputs == 1) patch(0).PrefetchNext();  // a tenth or more off a cast; two inputs gain nothing
       const T* inputs[Functor::kInputs + 1];
       for (int k = 0; k < Functor::kInputs; ++k) inputs[k] = readers[k].Read(patch(k));
       if constexpr (Functor::kRandom) DrawTile(loop.arrays, tiling, tile, draws);

@@ -65,6 +65,17 @@ bool NeedsNoConversion(Element element) {
   return IsNative<T>(element) || (Element::Of<T>().is_integer() && element.kind == Kind::kUnsigned);
 }
 
+template <typename T>
+using HalfOf = Bits<sizeof(T) / 2>;
+
+// The data of a dense patch whose elements are half a T, as 16-bit floats are, or else null. Such elements are common
+// enough to be converted as they move.
+template <typename T>
+HalfOf<T>* AsHalves(const Patch& patch) {
+  const bool halves = !Element::Of<T>().is_integer() && patch.dense() && 2 * patch.element.bytes == sizeof(T);
+  return halves ? reinterpret_cast<HalfOf<T>*>(patch.data) : nullptr;
+}
+
 // The draws of `count` positions in a row.
 void DrawRun(RandomKey key, uint64_t position, int count, uint32_t* draws) {
   alignas(64) uint32_t words[kTileCapacity<uint32_t> + 4];
@@ -93,16 +104,32 @@ Tiling PlanCpuTiles(const Loop& loop, int inputs, int value_bytes, bool one_pass
 template <typename T>
 void TileIo<T>::Load(Patch from, T* values) {
   if (NeedsNoConversion<T>(from.element)) return Gather(from, reinterpret_cast<WordOf<T>*>(values));
+  const Count<kTileCapacity<T>> count = {from.rows * from.columns};
+  if (const auto* halves = AsHalves<T>(from)) {
+    return Vectorized([&] {
+      WithDecoder<T>(from.element, [&](auto decode) {
+        Transform(count, values, [=](auto half) { return decode(Resize<WordOf<T>>(half)); }, halves);
+      });
+    });
+  }
   alignas(64) WordOf<T> words[kTileCapacity<T>];
   Gather(from, words);
-  Vectorized([&] { Decode(Count<kTileCapacity<T>>{from.rows * from.columns}, from.element, words, values); });
+  Vectorized([&] { Decode(count, from.element, words, values); });
 }
 
 template <typename T>
 void TileIo<T>::Store(const T* values, Patch to) {
   if (NeedsNoConversion<T>(to.element)) return Scatter(reinterpret_cast<const WordOf<T>*>(values), to);
+  const Count<kTileCapacity<T>> count = {to.rows * to.columns};
+  if (auto* halves = AsHalves<T>(to)) {
+    return Vectorized([&] {
+      WithEncoder<T>(to.element, [&](auto encode) {
+        Transform(count, halves, [=](T value) { return Resize<HalfOf<T>>(encode(value)); }, values);
+      });
+    });
+  }
   alignas(64) WordOf<T> words[kTileCapacity<T>];
-  Vectorized([&] { Encode(Count<kTileCapacity<T>>{to.rows * to.columns}, to.element, values, words); });
+  Vectorized([&] { Encode(count, to.element, values, words); });
   Scatter(words, to);
 }
 

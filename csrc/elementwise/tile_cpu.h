@@ -1,6 +1,7 @@
 // Moves a tile between an array and the cache. A tile's values lie row after row, with no gaps.
 #pragma once
 
+#include "csrc/common/simd.h"
 #include "csrc/elementwise/tiling.h"
 
 namespace jo {
@@ -35,8 +36,7 @@ struct Patch {
   // Starts to fetch what follows a dense patch, which is most likely the next tile's.
   void PrefetchNext() const {
     const int bytes = dense() ? rows * columns * element.bytes : 0;
-    const uintptr_t next = reinterpret_cast<uintptr_t>(data) + bytes;
-    for (int i = 0; i < bytes; i += 64) __builtin_prefetch(reinterpret_cast<const char*>(next + i), 0, 2);
+    Prefetch(data, bytes, bytes);
   }
 
   // Whether a functor can work on the array itself.

@@ -63,8 +63,7 @@ class Tile {
   // The next tile has the next channels of the same rows, which are too far apart for the CPU to foresee.
   template <typename V>
   void PrefetchNext(const V* row) const {
-    for (int d = kWidth; d < Min(2 * kWidth, params_.channels - channel_); d += 64 / sizeof(V))
-      __builtin_prefetch(row + d, 0, 2);
+    Prefetch(row, kWidth * sizeof(V), Clamp(params_.channels - channel_ - kWidth, 0, kWidth) * sizeof(V));
   }
 
   template <typename V>

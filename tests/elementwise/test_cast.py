@@ -100,6 +100,15 @@ def test_every_pair_rounds_exactly(device, rng, x64, source):
             assert_exactly(got, expected, f"to {target}, {rounding}, {saturate=}")
 
 
+@pytest.mark.parametrize("source", FLOATS[:5], ids=str)
+def test_short_floats_round_exactly_from_a_strided_view_too(device, rng, source):
+    """The CPU has loops of its own for dense ones."""
+    for target, saturate in itertools.product(FLOATS[:5], [False, True]):
+        x = every_value(source) if source.itemsize <= 2 else around_boundaries(rng, source, target)
+        got = jo.cast(jo.view(x)[::-1], target, saturate=saturate)
+        assert_exactly(got, oracle.cast(x[::-1], target, "nearest_even", saturate), f"to {target}, {saturate=}")
+
+
 def test_the_default_is_the_rule_of_astype(device, rng):
     x = np.append(normal(rng, 500) * 200, f32([np.nan, np.inf, -np.inf, 0.5, 1.5, -0.0]))
     for dtype in (bool, jnp.int8, jnp.uint8, jnp.int32, *FLOATS[:5], jnp.complex64):
