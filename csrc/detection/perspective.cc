@@ -1,6 +1,6 @@
 // roi_perspective_transform and its gradients on the CPU.
 // Strategy: a task places a run of a quad's points, and then samples them. Channels last, the loop over a point's
-//   channels vectorises; channels first, each plane in turn serves the whole run.
+//   channels vectorises; channels first, a few planes at a time serve the whole run.
 // Determinism: one thread sums each output, in a fixed order.
 #include "csrc/detection/perspective.h"
 
@@ -39,15 +39,17 @@ class PointRun {
   template <typename Isa, typename F>
   void Sample(Isa isa, const Planes& map, const T* image, F use) const {
     if (map.channels_first) {
-      for (int channel = 0; channel < map.channels; ++channel) {
-        const T* plane = image + channel * map.channel_stride();
+      const int64_t stride = map.channel_stride();
+      return ForEachBlock<8>(map.channels, [&](int64_t channel, auto planes) {
         for (int n = 0; n < count_; ++n) {
-          A sum[1] = {};
-          for (int k = 0; k < counts_[n]; ++k) sum[0] += taps_[n][k].weight * Widen(plane[taps_[n][k].pixel]);
-          use(n, channel, sum);
+          A sums[planes] = {};
+          for (int k = 0; k < counts_[n]; ++k) {
+            const T* from = image + channel * stride + taps_[n][k].pixel;
+            for (int i = 0; i < planes; ++i) sums[i] += taps_[n][k].weight * Widen(from[i * stride]);
+          }
+          use(n, channel, sums);
         }
-      }
-      return;
+      });
     }
     for (int n = 0; n < count_; ++n) {
       Blend<A>(isa, {taps_[n], taps_[n] + counts_[n]}, image, 0, map.channels, map.channels,
@@ -125,7 +127,9 @@ void WarpQuads(const CpuThreads& threads, const WarpParams<T>& params) {
     T* out = params.pooled + pooled.Offset(flat_quad) + bins.begin * step;
     run.Sample(isa, params.geometry.maps[0], params.maps.Image(params.geometry, item, 0, warp.image),
                [&](int point, int64_t channel, const auto& sums) {
-                 NarrowRun(sums, std::size(sums), out + point * step + channel * stride);
+                 T* to = out + point * step + channel * stride;
+                 if (stride == 1) return NarrowRun(sums, std::size(sums), to);
+                 for (size_t i = 0; i < std::size(sums); ++i) to[i * stride] = Narrow<T>(sums[i]);
                });
   });
 }

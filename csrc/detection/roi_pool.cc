@@ -1,6 +1,7 @@
 // roi_align on the CPU, and the gradient for the rois' edges, which pools with differentiated weights.
 // Strategy: two passes for each row of bins. The first blends the map's rows into one line; it runs along
 //   pixels and channels alike, so three-channel images vectorise too. The second blends that line into bins.
+//   The line has its channels last, whatever the map has.
 // Determinism: one thread sums each output, in order of pixel.
 #include "csrc/common/simd.h"
 #include "csrc/common/transpose_cpu.h"
@@ -22,31 +23,61 @@ class Pooler {
     const int width = geometry.pooled.width;
     rows_.Build(region.y, rows);
     columns_.Build(region.x, {0, width});
-    const int64_t depth = map.pixel_stride();
-    if (map.channels == 0) return;
-    const Range span = columns_.FindRuns(runs_, 32 / depth);  // blending a short gap costs less than skipping it
+    const int64_t depth = map.channels;
+    if (depth == 0) return;
+    // Blending a short gap costs less than skipping it.
+    const Range span = columns_.FindRuns(runs_, 32 / map.pixel_stride());
     if (line_.size() < static_cast<size_t>(span.size() * depth)) line_.resize(span.size() * depth);
 
-    for (int channel = 0; channel < map.channels; channel += depth) {  // once, or once a plane
-      const T* plane = image + channel * map.channel_stride();
-      for (int p = rows.begin; p < rows.end; ++p) {
-        for (const Range run : runs_) {
-          A* line = line_.data() + (run.begin - span.begin) * depth;
-          Blend<A>(isa, rows_[p], plane + run.begin * depth, 0, map.width * depth, run.size() * depth,
-                   [&](int64_t first, const auto& sums) { std::memcpy(line + first, sums, sizeof(sums)); });
+    for (int p = rows.begin; p < rows.end; ++p) {
+      for (const Range run : runs_) {
+        A* line = line_.data() + (run.begin - span.begin) * depth;
+        if (map.channels_first && depth > 1) {
+          BlendPlanes(isa, rows_[p], map, image, run, line);
+        } else {
+          BlendRows(isa, rows_[p], image + run.begin * depth, map.width * depth, run.size() * depth, line);
         }
-        for (int q = 0; q < width; ++q) {
-          Blend<A>(isa, columns_[q], line_.data(), span.begin, depth, depth,
-                   [&](int64_t first, const auto& sums) { use(p * width + q, channel + first, sums); });
-        }
+      }
+      for (int q = 0; q < width; ++q) {
+        Blend<A>(isa, columns_[q], line_.data(), span.begin, depth, depth,
+                 [&](int64_t first, const auto& sums) { use(p * width + q, first, sums); });
       }
     }
   }
 
  private:
+  using Taps = typename TapTable<A>::Taps;
+
+  template <typename Isa>
+  static void BlendRows(Isa isa, Taps rows, const T* from, int64_t stride, int64_t count, A* to) {
+    Blend<A>(isa, rows, from, 0, stride, count,
+             [&](int64_t first, const auto& sums) { std::memcpy(to + first, sums, sizeof(sums)); });
+  }
+
+  // Blends a few planes at a time, in pieces of one size, and turns them channels last.
+  template <typename Isa>
+  static void BlendPlanes(Isa isa, Taps rows, const Planes& map, const T* image, Range run, A* line) {
+    constexpr int kPlanes = 16, kPiece = 16;
+    const int64_t stride = map.channel_stride();
+    A blended[kPlanes][kPiece];
+    for (int channel = 0; channel < map.channels; channel += kPlanes) {
+      const int planes = Min(kPlanes, map.channels - channel);
+      for (int x = run.begin; x < run.end; x += kPiece) {
+        const int left = Max(Min(x, map.width - kPiece), 0);  // so that the piece stays within its row
+        const T* from = image + channel * stride + left;
+        const auto blend = [&](auto count) {
+          for (int i = 0; i < planes; ++i) BlendRows(isa, rows, from + i * stride, map.width, count, blended[i]);
+        };
+        map.width >= kPiece ? blend(std::integral_constant<int, kPiece>()) : blend(map.width);
+        Transpose(blended[0] + (x - left), kPiece, planes, Min(kPiece, run.end - x),
+                  line + int64_t{x - run.begin} * map.channels + channel, map.channels);
+      }
+    }
+  }
+
   TapTable<A> rows_, columns_;
   std::vector<Range> runs_;
-  std::vector<A> line_;
+  std::vector<A> line_;  // channels last
 };
 
 double CostOfRow(const Planes& pooled) { return pooled.width * (20.0 + pooled.channels); }

@@ -53,8 +53,13 @@ class Band {
   void Finish() {
     if (IsInPlace()) return;
     const int64_t pixels = rows_.size() * width();
-    NarrowRun(sums_, pixels * depth(), map_.channels_first ? Spare(pixels) : out_);
-    if (map_.channels_first) Transpose(spare_.data(), depth(), pixels, depth(), out_, map_.pixels());
+    if (!map_.channels_first) return NarrowRun(sums_, pixels * depth(), out_);
+    if constexpr (std::is_same_v<T, A>) {
+      Transpose(sums_, depth(), pixels, depth(), out_, map_.pixels());
+    } else {
+      NarrowRun(sums_, pixels * depth(), Spare(pixels));
+      Transpose(spare_.data(), depth(), pixels, depth(), out_, map_.pixels());
+    }
   }
 
  private:

@@ -12,12 +12,13 @@ inline constexpr int kLargestBlock = 64;
 
 // Covers [0, count) with calls `body(first, size)`, whose sizes are compile-time constants, so that each
 // body becomes a few vector instructions with its sums in registers.
-template <typename F>
+template <int kLargest = kLargestBlock, typename F>
 void ForEachBlock(int64_t count, F body) {
   int64_t first = 0;
-  for (; count - first >= kLargestBlock; first += kLargestBlock)
-    body(first, std::integral_constant<int, kLargestBlock>());
-  for (; count - first >= 16; first += 16) body(first, std::integral_constant<int, 16>());
+  for (; count - first >= kLargest; first += kLargest) body(first, std::integral_constant<int, kLargest>());
+  if constexpr (kLargest > 16) {
+    for (; count - first >= 16; first += 16) body(first, std::integral_constant<int, 16>());
+  }
   for (; count - first >= 4; first += 4) body(first, std::integral_constant<int, 4>());
   if (count - first == 3) body(first, std::integral_constant<int, 3>());
   if (count - first == 2) body(first, std::integral_constant<int, 2>());

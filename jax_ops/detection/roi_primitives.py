@@ -67,5 +67,6 @@ class RoiGeometry(Geometry):
         bins = terms["regions"].size // 4 * self.output_size[0] * self.output_size[1]
         if not isinstance(size * bins, int):  # symbolic
             return True
-        weight = 1 if platform == "cuda" and target == "pooled" else 16  # of a bin, in pixels that cost as much to turn
+        # Of a bin, in pixels that cost as much to turn.
+        weight = 16 if target != "pooled" else 1 if platform == "cuda" else 2
         return bool(channels > 8 and (name == "pooled" or weight * bins * channels > size))

@@ -98,6 +98,17 @@ def test_few_rois_on_a_large_map(device, rng, x64, dtype, layout, channels, widt
     check(rng, normal(rng, 23, width, channels, dtype=jnp.dtype(dtype)), rois, (2, 11), layout, edges=False)
 
 
+@pytest.mark.parametrize("width", [15, 16, 17, 33, 70])
+def test_channels_first_in_place_at_the_ends_of_rows(device, rng, width):
+    """The CPU blends 16 pixels at a time. Those that no bin samples are NaN, and must not reach the result."""
+    features = normal(rng, 20, width, 19)
+    features[:, 4:-5] = nan
+    rois = f32([[0.2, 0.3, 2.9, 19.5], [width - 3.7, 1.2, width, 20]])
+    got = jo.roi_align(np.moveaxis(features, -1, 0), rois, (3, 4), sampling_ratio=1, layout="NCHW")
+    expected = oracle.roi_align(np.nan_to_num(features), rois, (3, 4), sampling_ratio=1)
+    assert_close(np.moveaxis(got, 1, -1), expected)
+
+
 @pytest.mark.parametrize(("dtype", "channels"), [("bfloat16", 8), ("float32", 19), ("float16", 264)])
 @pytest.mark.parametrize("shape", [(3, 57, 61), (900, 3, 5), (1, 2, 4500)], ids=str)
 def test_many_rois_on_more_tiles_than_run_at_once(device, rng, dtype, channels, shape):
