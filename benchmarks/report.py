@@ -17,15 +17,21 @@ _NO_SCRATCH = 20_000  # bytes, under which it is not shown
 HEADER = "| Row | Work | jax_ops | torch | plain JAX | Result | Target | Scratch |\n|---|---|--:|--:|--:|--:|--:|--:|"
 
 
+def _processor() -> str:
+    """With its widest vectors, since a virtual machine gives several generations one name."""
+    info = Path("/proc/cpuinfo")
+    text = info.read_text() if info.exists() else ""
+    names = [line.partition(":")[2].strip() for line in text.splitlines() if "model name" in line]
+    vectors = " with AVX-512" if "avx512f" in text else " with AVX2" if "avx2" in text else ""
+    return (names[0] if names else platform.machine()) + vectors
+
+
 def setting() -> str:
     """The hardware and versions."""
     if on_gpu():
         hardware = jax.devices()[0].device_kind
     else:
-        info = Path("/proc/cpuinfo")
-        names = [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
-        name = names[0].partition(":")[2].strip() if names else platform.machine()
-        hardware = f"{name}, {os.cpu_count()} threads, with batches of 1 and matrices of a quarter the side"
+        hardware = f"{_processor()}, {os.cpu_count()} threads, with batches of 1 and matrices of a quarter the side"
     peers = f"torch {torch.__version__}, torchvision {torchvision.__version__}" if has_torch() else "no torch"
     return f"{hardware}; jax_ops {jo.__version__}, JAX {jax.__version__}, {peers}"
 
