@@ -29,14 +29,16 @@ def main() -> None:
         print(f"Left out, as they are for a GPU: {', '.join(left_out)}")
         asked = [row for row in asked if not row.gpu_only]
     print(f"\n{report.HEADER}")
+    folder = args.out / "partial"  # a run that stops early must not replace a whole table
     try:
         for name in (name for row in asked for name in (row.like, row.name)):
             if name is not None and name not in measurements:
                 measurements[name] = harness.measure(rows[name])
                 print(report.line(measurements[name], measurements), flush=True)
+        folder = args.out
     finally:
         if measurements:
-            print("\nWrote", *report.write(args.out, measurements))
+            print("\nWrote", *report.write(folder, measurements))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import pytest
 
 import jax_ops as jo
 from benchmarks import assignment, harness, layers, peers_jax, regions, report, workloads
+from benchmarks.__main__ import main
 from benchmarks.rows import GROUPS
 from tests.inputs import assert_close, clustered_boxes
 
@@ -25,6 +26,26 @@ def test_many_ground_truths_are_judged_by_the_pair(microseconds, missed):
     measured = partial(harness.Measurement, bytes_moved=1000, scratch_bytes=0, floor=50)
     line = report.line(measured(ROWS["match-many"], microseconds), {"match": measured(ROWS["match"], 100)})
     assert ("missed" in line) == missed
+
+
+def test_an_interrupted_run_keeps_its_rows_and_the_earlier_table(monkeypatch, tmp_path):
+    def run(*rows):
+        monkeypatch.setattr("sys.argv", ["benchmarks", *rows, "--out", str(tmp_path)])
+        main()
+
+    def measure(row):
+        if row.name == "row-conv":
+            raise KeyboardInterrupt
+        return harness.Measurement(row, 100, bytes_moved=1000, scratch_bytes=0, floor=50)
+
+    monkeypatch.setattr(harness, "measure", measure)
+    run("match", "rpn-targets")
+    with pytest.raises(KeyboardInterrupt):
+        run("multiscale", "row-conv")
+
+    (table,) = tmp_path.glob("*.md")
+    assert "`rpn-targets`" in table.read_text()
+    assert "`multiscale`" in (tmp_path / "partial" / table.name).read_text()
 
 
 def test_every_target_is_also_measured_at_ten_times_its_size():
