@@ -21,6 +21,10 @@ enum class Level { kBaseline, kAvx2, kAvx512 };
 template <Level kLevel>
 using Isa = std::integral_constant<Level, kLevel>;
 
+// The size of a vector register.
+template <typename Isa>
+constexpr int kBytes = 16 << static_cast<int>(Isa::value);
+
 template <Level kLevel, typename F>
 void Call(const F& body) {
   if constexpr (std::is_invocable_v<F>) {
