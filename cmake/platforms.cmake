@@ -60,6 +60,9 @@ function(jax_ops_set_platform target platform)
   # Clang would report each loop that it leaves scalar, and each `&` that avoids a branch.
   target_compile_options(${target} PRIVATE
     "$<$<COMPILE_LANG_AND_ID:CXX,Clang,AppleClang>:-Wno-pass-failed;-Wno-bitwise-instead-of-logical>")
+  # Clang's `flatten` inlines one level only, and what `Vectorized` does not inline stays baseline code.
+  target_compile_options(${target} PRIVATE
+    "$<$<COMPILE_LANG_AND_ID:CXX,Clang,AppleClang>:SHELL:-mllvm -inline-threshold=30000>")
   if(platform STREQUAL "cuda")
     target_compile_features(${target} PRIVATE cuda_std_17)
     target_compile_definitions(${target} PRIVATE JO_CUDA)
