@@ -223,7 +223,8 @@ def _shape_of(path: trees.Path, x: Any) -> ShapeDtypeStruct:
 
 def _hoist(traced: Any) -> tuple[Callable[..., list[Array]], list[np.ndarray[Any, Any]]]:
     """Makes leading arguments of the arrays that a function closed over, so that its derivatives share one copy."""
-    from jax.extend.core import ClosedJaxpr, jaxpr_as_fun  # here, since it would add 30 ms to `import jax_ops`
+    # Here, since it would add 30 ms to `import jax_ops`.
+    from jax.extend.core import ClosedJaxpr, jaxpr_as_fun  # type: ignore[attr-defined, unused-ignore]
 
     while len(traced.eqns) == 1 and "jaxpr" in (call := traced.eqns[0]).params and call.primitive.name == "jit":
         if traced.consts or call.invars != traced.jaxpr.invars or call.outvars != traced.jaxpr.outvars:
