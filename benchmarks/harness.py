@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import chain, islice
 from typing import Any
 
 import jax
@@ -19,9 +20,10 @@ except ImportError:
 
 METHOD = (
     "Calls are queued back to back with one wait at the end. Each figure is the median of five such runs, in "
-    "microseconds a call; a peer that takes over a quarter of a second runs once. Each peer's answer is first checked "
-    "against ours, and where a peer has several forms the fastest counts. On the GPU, a row is timed again, peers and "
-    "all, up to twice while an empty call shows the host to be a quarter slower than usual."
+    "microseconds a call. Ours, the peers and an empty call take turns, after one turn to warm up; a peer that takes "
+    "over a quarter of a second runs once. Each peer's answer is first checked against ours, and where a peer has "
+    "several forms the fastest counts. On the GPU, a row is timed again, peers and all, up to twice while the empty "
+    "call shows the host to be a quarter slower than usual."
 )
 _floors: list[float] = []  # of the rows so far
 
@@ -71,7 +73,7 @@ class Measurement:
     ours: float
     bytes_moved: int
     scratch_bytes: int
-    floor: float  # an empty call, timed right after ours, since the host's speed drifts
+    floor: float  # an empty call, timed in turn with ours, since the host's speed drifts
     peers: dict[str, float] = field(default_factory=dict)
 
 
@@ -118,32 +120,29 @@ def relative_error(got: np.ndarray, expected: np.ndarray) -> float:
     return float(np.linalg.norm(got - expected) / np.linalg.norm(expected))
 
 
-def microseconds(call: Call) -> float:
-    """The call must have run once already."""
+def _seconds(call: Call, repeats: int) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        result = call.run()
+    call.wait(result)
+    return (time.perf_counter() - start) / repeats
+
+
+def microseconds(calls: Sequence[Call]) -> list[float]:
+    """Each call must have run once already. They take turns, so that a busy host or a hot card slows all alike."""
     seconds_a_run = 0.05 if on_gpu() else 0.1
-
-    def timed(repeats: int) -> float:
-        start = time.perf_counter()
-        for _ in range(repeats):
-            result = call.run()
-        call.wait(result)
-        return (time.perf_counter() - start) / repeats
-
-    once = timed(1)
-    if once > 0.25:
-        return once * 1e6
-    repeats = int(np.clip(seconds_a_run / timed(1), 1, 200))
-    return statistics.median(timed(repeats) for _ in range(5)) * 1e6
+    first = [_seconds(call, 1) for call in calls]
+    quick = [n for n, seconds in enumerate(first) if seconds <= 0.25]
+    repeats = {n: int(np.clip(seconds_a_run / _seconds(calls[n], 1), 1, 200)) for n in quick}
+    _, *turns = ({n: _seconds(calls[n], repeats[n]) for n in quick} for _ in range(6))
+    return [1e6 * statistics.median(turn.get(n, seconds) for turn in turns) for n, seconds in enumerate(first)]
 
 
 @cache
 def _empty() -> Call:
-    return jax_call(lambda x: x + 1, np.zeros(4, np.float32))
-
-
-def empty_call() -> float:
-    _empty().wait(_empty().run())
-    return microseconds(_empty())
+    call = jax_call(lambda x: x + 1, np.zeros(4, np.float32))
+    call.wait(call.run())
+    return call
 
 
 def measure(row: Row) -> Measurement:
@@ -168,8 +167,9 @@ def check(row: Row, contest: Contest) -> None:
 def _check_and_time(row: Row, contest: Contest) -> Measurement:
     check(row, contest)
     for _ in range(3):
-        ours, floor = microseconds(contest.ours), empty_call()
-        peers = {name: min(map(microseconds, calls)) for name, calls in contest.peers.items() if calls}
+        ours, floor, *others = microseconds([contest.ours, _empty(), *chain(*contest.peers.values())])
+        times = iter(others)
+        peers = {name: min(islice(times, len(calls))) for name, calls in contest.peers.items() if calls}
         _floors.append(floor)
         if not on_gpu() or floor <= 1.25 * statistics.median(_floors):
             break

@@ -3,7 +3,6 @@
 It needs a GPU, and the example installed: pip install --no-build-isolation ./examples/feed_forward
 """
 
-import statistics
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,13 +18,11 @@ TOKENS, WIDTH, INNER = 8192, 1024, 4096
 
 
 def contest(work: str, first: Callable[..., Any], second: Callable[..., Any], *args: Any) -> None:
-    """The two take turns, since a card that multiplies for long slows its clock."""
     calls = [harness.jax_call(function, *args) for function in (first, second)]
     error = harness.relative_error(*(call.answer(call.run()) for call in calls))
     if not error < 1e-2:
         raise SystemExit(f"{work}: the two differ by {error:.3g}")
-    rounds = [[harness.microseconds(call) for call in calls] for _ in range(3)]
-    ours, other = map(statistics.median, zip(*rounds, strict=True))
+    ours, other = harness.microseconds(calls)
     print(f"| {work} | {ours:,.0f} | {other:,.0f} | {ours / other:.2f} |", flush=True)
 
 

@@ -1,6 +1,7 @@
 """The benchmark's peers do the same work as the ops that they are timed against."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -111,3 +112,19 @@ def test_lines_of_text_are_convex_and_on_the_map(heights):
     features = jnp.ones((workloads.HEIGHT // 4, workloads.WIDTH // 4, 1))
     warp = partial(jo.roi_perspective_transform, features, output_size=2, spatial_scale=1 / 4)
     assert jax.vmap(warp)(workloads.text_lines(8, 64, heights)).mask.all()
+
+
+def test_calls_take_turns_and_a_slow_one_runs_once(monkeypatch):
+    clock, log = [0.0], []
+
+    def call(name, seconds):
+        def run():
+            clock[0] += seconds
+
+        return harness.Call(run, lambda _: log.append(name), np.asarray)
+
+    monkeypatch.setattr(harness, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    times = harness.microseconds([call("a", 1e-3), call("slow", 0.5), call("b", 2e-2)])
+
+    assert times == pytest.approx([1e3, 5e5, 2e4])
+    assert log == ["a", "slow", "b", *["a", "b"] * 7]
