@@ -1,9 +1,8 @@
 // row_conv on the GPU.
-// Strategy: a thread takes a run of steps of one or two channels, and slides a window of x through its registers, four
-// taps
-//   at a time. Neighbouring threads take neighbouring channels, so loads coalesce. For the kernel's gradient a thread
-//   takes many runs, with its sums in shared memory, and a second launch adds the threads' sums.
-// Bound: memory. What two runs share comes from the cache.
+// Strategy: a thread takes a run of steps of one or two channels, and slides a window of x through its registers, a few
+//   taps at a time. Neighbouring threads take neighbouring channels, so loads coalesce. For the kernel's gradient a
+//   thread takes many runs, with its sums in shared memory, and a second launch adds the threads' sums.
+// Bound: memory. What two runs share comes from the cache. Prefetching the next run gains nothing.
 // Determinism: every sum has a fixed order.
 #include "csrc/common/launch.cuh"
 #include "csrc/common/pack.cuh"
@@ -12,7 +11,7 @@
 namespace jo {
 namespace {
 
-constexpr int kThreads = 128, kChunk = 4;
+constexpr int kThreads = 128;
 constexpr int kSharedBytes = 32 << 10;
 
 // `kSteps` steps of `kWidth` channels. With `kWithTaps`, it also sums the kernel's gradient.
@@ -20,6 +19,8 @@ template <typename T, int kWidth, int kSteps, bool kWithTaps>
 class Run {
   using A = Wide<T>;
   using Values = Pack<T, kWidth>;
+  // Taps at a time, and so loads in flight. The gradient's few threads need more of them when they are narrow.
+  static constexpr int kChunk = kWithTaps && sizeof(Values) <= 4 ? 8 : 4;
 
  public:
   __device__ Run(const RowConvParams<T>& params, int item, int first, int channel)
