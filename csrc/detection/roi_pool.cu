@@ -3,7 +3,7 @@
 // Bound: the cache where regions overlap, and so read the map many times over; else memory.
 // Summing each row of the map once for a column of bins reads 40% less, but waits longer, and gains nothing.
 // Determinism: each output is summed in a fixed order, by one thread or by four.
-#include "csrc/detection/roi_pooler.cuh"
+#include "csrc/detection/roi_plane_pooler.cuh"
 
 namespace jo {
 namespace {
@@ -11,18 +11,29 @@ namespace {
 using namespace pooler;
 
 // Writes `channels` rows of `bins` values, which are `pitch` apart in the stage and `stride` apart in the result.
-template <typename T>
-__device__ void Unstage(const T* stage, int channels, int bins, int pitch, T* out, int64_t stride) {
-  constexpr int kWidth = 16 / sizeof(T);
-  if (bins == pitch && bins == stride && channels % kWidth == 0 && Pack<T>::IsAligned(out)) {
+template <typename S, typename T>
+__device__ void Unstage(const S* stage, int channels, int bins, int pitch, T* out, int64_t stride) {
+  constexpr int kWidth = 16 / sizeof(S);
+  const auto narrow = [](S value) {
+    if constexpr (std::is_same_v<S, T>) {
+      return value;
+    } else {
+      return Narrow<T>(value);
+    }
+  };
+  if (bins == pitch && bins == stride && channels % kWidth == 0 && Pack<T, kWidth>::IsAligned(out)) {
     for (int i = threadIdx.x * kWidth; i < channels * bins; i += blockDim.x * kWidth) {
-      reinterpret_cast<const Pack<T>*>(stage + i)->Store(out + i);
+      const Pack<S> staged = *reinterpret_cast<const Pack<S>*>(stage + i);
+      Pack<T, kWidth> pack;
+#pragma unroll
+      for (int j = 0; j < kWidth; ++j) pack.values[j] = narrow(staged.values[j]);
+      pack.Store(out + i);
     }
     return;
   }
   for (int c = threadIdx.x / kWarpSize; c < channels; c += blockDim.x / kWarpSize) {
     for (int bin = threadIdx.x % kWarpSize; bin < bins; bin += kWarpSize)
-      out[c * stride + bin] = stage[c * pitch + bin];
+      out[c * stride + bin] = narrow(stage[c * pitch + bin]);
   }
 }
 
@@ -88,23 +99,25 @@ __global__ __launch_bounds__(kMaxThreads,
   }
 }
 
-// From channels-first maps to a channels-first result. A warp takes a few channels of the whole tile.
+constexpr int kMaxPlaneThreads = 7 * kWarpSize;  // five such blocks fit a processor, against four of eight warps
+
+// From channels-first maps to a channels-first result. A block takes one slice of the channels.
 template <typename C, typename T = typename C::Element>
-__global__ __launch_bounds__(kMaxThreads,
-                             sizeof(T) < 8 ? 4 : 3) void PlanesKernel(const __grid_constant__ RoiPoolParams<T> params,
+__global__ __launch_bounds__(kMaxPlaneThreads,
+                             sizeof(T) < 8 ? 5 : 3) void PlanesKernel(const __grid_constant__ RoiPoolParams<T> params,
                                                                       const __grid_constant__ Plan plan) {
   extern __shared__ __align__(16) char shared[];
   const Planes& pooled = params.geometry.pooled;
   const Block<C> block(params, plan, shared);
-  const TilePooler<C>& pooler = block.pooler;
-  for (int slice = threadIdx.x / kWarpSize; slice * C::kCount < pooled.channels; slice += blockDim.x / kWarpSize) {
-    const C channels(slice, 0, 1, pooled.channels);
-    T* first = block.Out(params) + channels.Channel(0) * pooled.channel_stride();
-    pooler.ForEachValue(pooler.ReaderOf(channels, params.geometry, params.maps, block.item),
-                        [&](int bin, int c, Wide<T> sum) {
-                          if (channels.Has(c)) first[c * pooled.channel_stride() + bin] = Narrow<T>(sum);
-                        });
-  }
+  const int first = block.part * plan.lanes.value() * C::kCount;
+  const int channels = Min(plan.lanes.value() * C::kCount, pooled.channels - first), pitch = block.pooler.bins() | 1;
+  const int pixels = block.pooler.Map(params.geometry).pixels();
+  const T* planes = block.pooler.Image(params.geometry, params.maps, block.item) + int64_t{first} * pixels;
+  Wide<T>* stage = reinterpret_cast<Wide<T>*>(shared + plan.stage_at);
+  PlanePooler<C>(block.pooler, planes, pixels, channels).Run(stage, pitch);
+  __syncthreads();
+  Unstage(stage, channels, block.pooler.bins(), pitch, block.Out(params) + first * pooled.channel_stride(),
+          pooled.channel_stride());
 }
 
 template <typename T>
@@ -120,11 +133,11 @@ void LaunchPool(CudaStream stream, const RoiPoolParams<T>& params, int apart = 0
   LaunchBlocks(stream, PoolKernel<C, kStaged>, params, MakePlan<C>(params.geometry, kStaged, true, apart));
 }
 
-template <typename C, typename T>
+template <typename T>
 void LaunchPlanes(CudaStream stream, const RoiPoolParams<T>& params) {
-  Plan plan = MakePlan<C>(params.geometry, false, true);
-  plan.threads = Min(CeilDiv(params.geometry.channels(), C::kCount), kMaxThreads / kWarpSize) * kWarpSize;
-  LaunchBlocks(stream, PlanesKernel<C>, params, plan);
+  Plan plan = MakePlan<LooseChannels<Wide<T>>>(params.geometry, true, false, 16);
+  plan.threads = Min(plan.rows.value() * CeilDiv(plan.columns.value(), kBinsPerWarp) * kWarpSize, kMaxPlaneThreads);
+  LaunchBlocks(stream, PlanesKernel<LooseChannels<T>>, params, plan);
 }
 
 // With a slice of the channels at a time, what an image's rois share of large maps stays in L2 (H100, a pyramid of 256
@@ -147,7 +160,7 @@ void RoiPool(CudaStream stream, const RoiPoolParams<T>& params) {
   const bool packed = params.maps.IsPacked(params.geometry);
   if (map.channels <= FewChannels<T>::kCount) return LaunchPool<FewChannels<T>, false>(stream, params);
   if (pooled.channels_first) {
-    if (map.channels_first) return LaunchPlanes<FewChannels<T>>(stream, params);
+    if (map.channels_first) return LaunchPlanes(stream, params);
     if (packed) return LaunchPool<PackedChannels<T>, true>(stream, params);
     return LaunchPool<FewChannels<T>, true>(stream, params);
   }

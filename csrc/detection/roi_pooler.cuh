@@ -36,10 +36,15 @@ struct Header {
   int row_room, column_room;  // taps set aside for each row and column of bins; -1 if they do not fit
 };
 
+template <typename C>
+class PlanePooler;
+
 // Pools the bins of one tile of a region.
 template <typename C>
 class TilePooler {
-  using A = Wide<typename C::Element>;
+  using T = typename C::Element;
+  using A = Wide<T>;
+  using Maps = MapOperands<T, RoiGeometry<A>>;
 
  public:
   // Builds the tables, with a barrier. `region_of()` is called only by the threads that need it.
@@ -76,11 +81,14 @@ class TilePooler {
     region_ = &header.region, row_room_ = header.row_room, column_room_ = header.column_room;
   }
 
-  // Reads the region's image.
-  __device__ typename C::Reader ReaderOf(const C& channels, const RoiGeometry<A>& geometry,
-                                         const MapOperands<typename C::Element, RoiGeometry<A>>& maps, int item) const {
-    const int level = region_->level;
-    return {channels, maps.Image(geometry, item, level, region_->image), geometry.maps[level].strides()};
+  // The region's level, its image there, and a reader of that.
+  __device__ const Planes& Map(const RoiGeometry<A>& geometry) const { return geometry.maps[region_->level]; }
+  __device__ const T* Image(const RoiGeometry<A>& geometry, const Maps& maps, int item) const {
+    return maps.Image(geometry, item, region_->level, region_->image);
+  }
+  __device__ typename C::Reader ReaderOf(const C& channels, const RoiGeometry<A>& geometry, const Maps& maps,
+                                         int item) const {
+    return {channels, Image(geometry, maps, item), Map(geometry).strides()};
   }
 
   __device__ int first_bin() const { return first_bin_; }
@@ -110,40 +118,8 @@ class TilePooler {
     }
   }
 
-  // For a channels-first map, by one warp. Four lanes share a bin's columns, so the warp reads along a row of the map.
-  // Calls `use(bin, c, sum)` once for each of the tile's bins and of the reader's channels.
-  template <typename F>
-  __device__ void ForEachValue(const typename C::Reader& map, F use) const {
-    constexpr int kSpan = 4, kEach = C::kCount / kSpan;
-    const int lane = threadIdx.x % kWarpSize, part = lane % kSpan;
-    for (int column = lane / kSpan; column - lane / kSpan < columns_; column += kWarpSize / kSpan) {
-      const bool real = column < columns_;
-      const int width = real && row_room_ >= 0 ? column_counts_[column] : 0;
-      for (int row = 0; row < rows_; ++row) {
-        A sums[C::kCount] = {};
-        for (int k = part; k < width; k += kSpan)
-          AddColumn(map, row_taps_ + row * row_room_, row_counts_[row], column_taps_[column * column_room_ + k], sums);
-        if (row_room_ < 0 && real && part == 0) PoolDirectly(map, row, column, sums);
-        SumHalves<2 * kEach>(sums, 2), SumHalves<kEach>(sums, 1);
-#pragma unroll
-        for (int c = 0; c < kEach; ++c) {
-          if (real) use(row * columns_ + column, part * kEach + c, sums[c]);
-        }
-      }
-    }
-  }
-
  private:
-  // Of two lanes `distance` apart, the lower gets both their first `kHalf` sums added, and the higher the next.
-  template <int kHalf>
-  __device__ static void SumHalves(A (&sums)[C::kCount], int distance) {
-    const bool higher = threadIdx.x & distance;
-#pragma unroll
-    for (int c = 0; c < kHalf; ++c) {
-      const A kept = higher ? sums[kHalf + c] : sums[c], given = higher ? sums[c] : sums[kHalf + c];
-      sums[c] = kept + __shfl_xor_sync(kAllLanes, given, distance);
-    }
-  }
+  friend class PlanePooler<C>;
 
   __device__ static void Add(const typename C::Values& values, A weight, A (&sums)[C::kCount]) {
 #pragma unroll
@@ -183,24 +159,6 @@ class TilePooler {
     }
   }
 
-  // Several rows' loads are in flight together.
-  __device__ static void AddColumn(const typename C::Reader& map, const Tap<A>* rows, int height, Tap<A> column,
-                                   A (&sums)[C::kCount]) {
-    constexpr int kInFlight = 4;
-#pragma unroll 1
-    for (; height > 0; height -= kInFlight, rows += kInFlight) {
-      typename C::Values values[kInFlight];
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (i < height) values[i] = map.At(rows[i].pixel + column.pixel);
-      }
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (i < height) Add(values[i], rows[i].weight * column.weight, sums);
-      }
-    }
-  }
-
   // For a region so much larger than the map that its taps might not fit the tables.
   __device__ void PoolDirectly(const typename C::Reader& map, int row, int column, A (&sums)[C::kCount]) const {
     region_->y.ForEachTap(first_row_ + row, [&](int i, A row_weight) {
@@ -234,7 +192,7 @@ Plan MakePlan(const RoiGeometry<A>& geometry, bool staged, bool split, int apart
   for (int level = 1; level < geometry.levels; ++level)
     map.height = Max(map.height, geometry.maps[level].height), map.width = Max(map.width, geometry.maps[level].width);
   const int groups = CeilDiv(Max(map.channels, 1), C::kCount);
-  const int slices = CeilDiv(groups, staged ? Min(kWarpSize, 512 / kBytes) : apart ? apart : kWarpSize);
+  const int slices = CeilDiv(groups, apart ? apart : staged ? Min(kWarpSize, 512 / kBytes) : kWarpSize);
   const int lanes = C::kWholeWarp ? kWarpSize : Min(CeilDiv(CeilDiv(groups, slices), 8) * 8, groups);
 
   int bins = staged ? kStageBytes / (lanes * kBytes) - 1 : kMaxBins;
