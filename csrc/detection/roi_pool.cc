@@ -6,6 +6,7 @@
 #include "csrc/common/simd.h"
 #include "csrc/common/transpose_cpu.h"
 #include "csrc/detection/roi_align.h"
+#include "csrc/detection/roi_order_cpu.h"
 #include "csrc/detection/taps_cpu.h"
 
 namespace jo {
@@ -89,13 +90,14 @@ void RoiPool(const CpuThreads& threads, const RoiPoolParams<T>& params) {
   const Planes& pooled = params.geometry.pooled;
   const int64_t rows = int64_t{params.geometry.batch} * pooled.count * pooled.height;
   const bool turn = pooled.channels_first && pooled.channels > 1;
+  const std::vector<int64_t> order = OrderByPlace(params.geometry);
   threads.ParallelFor(rows, CostOfRow(pooled), [&](int64_t begin, int64_t end) {
     Pooler<T> pooler;
     std::vector<T> unturned;
     Vectorized([&](auto isa) {
-      for (int64_t index = begin / pooled.height; index * pooled.height < end; ++index) {
+      for (int64_t n = begin / pooled.height; n * pooled.height < end; ++n) {
+        const int64_t index = order[n], top = n * pooled.height;
         const int item = index / pooled.count, roi = index % pooled.count;
-        const int64_t top = index * pooled.height;
         const Range mine = {int(Max(begin, top) - top), int(Min(end, top + pooled.height) - top)};
         const int64_t first_bin = mine.begin * pooled.width, bins = mine.size() * pooled.width, depth = pooled.channels;
         T* const out = params.pooled + pooled.Offset(index) + first_bin * pooled.pixel_stride();
@@ -117,10 +119,12 @@ void RoiEdges(const CpuThreads& threads, const RoiEdgesParams<T>& params) {
   using A = Wide<T>;
   const Planes& pooled = params.geometry.pooled;
   const int64_t edges = int64_t{2} * params.geometry.batch * pooled.count, stride = pooled.channel_stride();
+  const std::vector<int64_t> order = OrderByPlace(params.geometry);
   threads.ParallelFor(edges, pooled.height * CostOfRow(pooled), [&](int64_t begin, int64_t end) {
     Pooler<T> pooler;
     Vectorized([&](auto isa) {
-      for (int64_t index = begin; index < end; ++index) {
+      for (int64_t n = begin; n < end; ++n) {
+        const int64_t index = 2 * order[n / 2] + n % 2;
         const int item = index / 2 / pooled.count, roi = index / 2 % pooled.count;
         RoiRegion<A> region = params.geometry.RegionOf(item, roi);
         region.Differentiate(params.axis, index % 2 == 0, index % 2 == 1);

@@ -55,15 +55,22 @@ class Band {
     const int64_t pixels = rows_.size() * width();
     if (!map_.channels_first) return NarrowRun(sums_, pixels * depth(), out_);
     if constexpr (std::is_same_v<T, A>) {
-      Transpose(sums_, depth(), pixels, depth(), out_, map_.pixels());
+      Turn(sums_, pixels);
     } else {
       NarrowRun(sums_, pixels * depth(), Spare(pixels));
-      Transpose(spare_.data(), depth(), pixels, depth(), out_, map_.pixels());
+      Turn(spare_.data(), pixels);
     }
   }
 
  private:
   bool IsInPlace() const { return std::is_same_v<T, A> && !map_.channels_first; }
+
+  // A few planes at a time, as the processor prefetches for only so many streams.
+  void Turn(const T* from, int64_t pixels) const {
+    constexpr int64_t kPlanes = 16;
+    for (int64_t c = 0; c < depth(); c += kPlanes)
+      Transpose(from + c, depth(), pixels, Min(kPlanes, depth() - c), out_ + c * map_.pixels(), map_.pixels());
+  }
 
   // Room for this many pixels on their way from one layout to the other.
   T* Spare(int64_t pixels) {

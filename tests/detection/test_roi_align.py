@@ -98,6 +98,15 @@ def test_few_rois_on_a_large_map(device, rng, x64, dtype, layout, channels, widt
     check(rng, normal(rng, 23, width, channels, dtype=jnp.dtype(dtype)), rois, (2, 11), layout, edges=False)
 
 
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize(("bins", "sampling_ratio"), [(7, 0), (14, 2)])
+def test_channels_first_in_place_with_bins_of_any_size(device, rng, x64, dtype, bins, sampling_ratio):
+    """From no taps a side to ten. With so many values a roi, the CPU takes the rois in order of place."""
+    rois = np.array([[30, 2, 61, 17], [1, 3, 59, 44], [70, 3, 90, 20], [9, 30, 11, 43], [-30, -21, 20, 9], [nan] * 4])
+    features = normal(rng, 47, 62, 140, dtype=jnp.dtype(dtype))
+    check(rng, features, rois + 0.37, (bins, bins), "NCHW", edges=bins == 7, sampling_ratio=sampling_ratio)
+
+
 @pytest.mark.parametrize("width", [15, 16, 17, 33, 70])
 def test_channels_first_in_place_at_the_ends_of_rows(device, rng, width):
     """The CPU blends 16 pixels at a time. Those that no bin samples are NaN, and must not reach the result."""
