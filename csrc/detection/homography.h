@@ -17,6 +17,11 @@ struct Vector2 {
   JO_HOST_DEVICE A Length() const { return std::sqrt(x * x + y * y); }
 };
 
+template <typename A>
+JO_HOST_DEVICE bool IsWithin(Vector2<A> point, const Box<A>& box) {
+  return (point.x > box.x1) & (point.x < box.x2) & (point.y > box.y1) & (point.y < box.y2);
+}
+
 // The corners that land on the grid's top left, top right, bottom right and bottom left.
 template <typename A>
 struct Quad {
@@ -108,15 +113,30 @@ class Preimage {
     if (!(error < A(1e30))) wild_ = {{0, rows}, {0, columns}};
   }
 
+  // From here on it serves only boxes inside this one. Of the points that may land anywhere, most land elsewhere.
+  JO_HOST_DEVICE void Focus(const Homography<A>& forward, const Box<A>& box) {
+    if (wild_.rows.size() == 0) return;
+    Bins found = {{rows_, 0}, {columns_, 0}};
+    for (int p = wild_.rows.begin; p < wild_.rows.end; ++p) {
+      for (int q = wild_.columns.begin; q < wild_.columns.end; ++q) {
+        if (IsWithin(forward(p, q), box)) found = Hull(found, {{p, p + 1}, {q, q + 1}});
+      }
+    }
+    wild_ = found.rows.size() > 0 ? found : Bins{};
+  }
+
   JO_HOST_DEVICE Bins Of(const Box<A>& box) const {
     const Bins tame = Tame(box);
     if (wild_.rows.size() == 0) return tame;
-    if (tame.rows.size() == 0 || tame.columns.size() == 0) return wild_;
-    const auto both = [](Range a, Range b) { return Range{Min(a.begin, b.begin), Max(a.end, b.end)}; };
-    return {both(tame.rows, wild_.rows), both(tame.columns, wild_.columns)};
+    return tame.count() == 0 ? wild_ : Hull(tame, wild_);
   }
 
  private:
+  JO_HOST_DEVICE static Bins Hull(const Bins& a, const Bins& b) {
+    const auto both = [](Range a, Range b) { return Range{Min(a.begin, b.begin), Max(a.end, b.end)}; };
+    return {both(a.rows, b.rows), both(a.columns, b.columns)};
+  }
+
   JO_HOST_DEVICE Bins Tame(const Box<A>& box) const {
     Box<A> found = {A(HUGE_VAL), A(HUGE_VAL), A(-HUGE_VAL), A(-HUGE_VAL)};
     int ahead = 0, behind = 0, outside = 15;

@@ -1,7 +1,9 @@
 // roi_perspective_transform on the GPU, and the gradient for its points, which samples with differentiated weights.
 // Strategy: a block takes a run of points. A thread places each, and groups of lanes then take the channels of one
 //   point after another. Channels first, a group is one lane, so neighbours read along a row.
-// Bound: memory. More loads in flight, prefetching, and taking points in squares gain nothing.
+// Bound: memory. More loads in flight, thinner threads and taking points in squares gain nothing, and prefetching the
+//   quads and a guess at the first blocks' pixels gains 2%. Loads marked as streaming cost a tenth where quads overlap.
+//   An early (programmatic) launch has no effect under XLA.
 // Determinism: one thread sums each value, and a point's slope is summed in a fixed order.
 #include "csrc/common/channels.cuh"
 #include "csrc/common/divisor.h"

@@ -41,7 +41,7 @@ struct Warp {
   JO_HOST_DEVICE Point At(int p, int q) const {
     if (q >= columns) return {};
     const Vector2<A> at = homography(p, q);
-    if (!((at.x > bounds.x1) & (at.x < bounds.x2) & (at.y > bounds.y1) & (at.y < bounds.y2))) return {};
+    if (!IsWithin(at, bounds)) return {};
     const int bin = p * bins_across + q;
     return {true, y_motion.At(at.y, map_height, bin), x_motion.At(at.x, map_width, bin)};
   }
@@ -57,6 +57,11 @@ template <typename A>
 struct QuadRegion {
   Warp<A> warp;
   Preimage<A> preimage;
+
+  // With a pixel to spare: a point right on the one before gives the first no weight, but a slope.
+  JO_HOST_DEVICE void Focus(Range rows, Range columns) {
+    preimage.Focus(warp.homography, Around<A>({rows.begin - 1, rows.end}, {columns.begin - 1, columns.end}));
+  }
 
   JO_HOST_DEVICE Bins BinsNear(Range rows, Range columns) const {
     const Box<A> box = Intersect(Around<A>(rows, columns), warp.bounds);

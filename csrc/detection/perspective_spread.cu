@@ -13,8 +13,8 @@ class GatherPoints {
   using Params = WarpSpreadParams<T>;
 
  public:
-  static constexpr int kRows = 8, kColumns = 32, kChannels = C::kCount;
-  static constexpr int kThreads = kRows * kColumns, kBlocksPerProcessor = sizeof(A) == 4 ? 4 : 2;
+  static constexpr int kRows = 8, kColumns = 16, kChannels = C::kCount;
+  static constexpr int kThreads = kRows * kColumns, kBlocksPerProcessor = sizeof(A) == 4 ? 8 : 4;
   using Search = VisitorSearch<Params, kThreads>;
   using Shared = typename Search::Shared;
 
@@ -62,7 +62,7 @@ void WarpSpread(CudaStream stream, const WarpSpreadParams<T>& params) {
   const Planes& map = params.geometry.maps[0];
   if (map.channels <= 8 && map.pixels() >= 128 * 128)
     return LaunchTiles<ByPixel>(stream, params, PlanTiles<ByPixel>(params, {ByPixel::kRows, ByPixel::kColumns, 1}));
-  LaunchPatches(stream, params, {8, 4});
+  LaunchPatches<true>(stream, params, {8, 4});
 }
 
 JO_INSTANTIATE_FOR_FLOATS(WarpSpread, CudaStream, WarpSpreadParams);

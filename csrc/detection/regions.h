@@ -8,6 +8,7 @@
 // The gradient for the maps is written once, for any geometry that derives from RegionGeometry and has:
 //   ListOf(item).MayTouch(region, window)   cheap, and never false for a region with weight in the window
 //   RegionOf(item, region)                  a `Region`, with
+//     .Focus(rows, columns)                 promises that only those pixels will be asked about
 //     .BinsNear(rows, columns)              bins outside these give those pixels no weight
 //     .Weights(p, q, i, j, down, across)    Wy and Wx of a bin, from row i and column j on
 #pragma once
@@ -35,6 +36,8 @@ struct Window {
 
 struct Bins {
   Range rows, columns;
+
+  JO_HOST_DEVICE int count() const { return rows.size() * columns.size(); }
 };
 
 // A region with any other coordinate is void: it has no weights.

@@ -24,6 +24,8 @@ struct RoiRegion {
     axis == Axis::kX ? x.Differentiate(low_rate, high_rate) : y.Differentiate(low_rate, high_rate);
   }
 
+  JO_HOST_DEVICE void Focus(Range, Range) {}
+
   JO_HOST_DEVICE Bins BinsNear(Range rows, Range columns) const {
     return {RoiAxis<A>(y).BinsNear(rows), RoiAxis<A>(x).BinsNear(columns)};
   }

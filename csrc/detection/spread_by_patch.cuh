@@ -3,6 +3,7 @@
 //   another. A patch is 4 pixels wide, and each of its rows belongs to some lanes, which keep its sums in registers.
 //   The warp lists the bins near the patch, a lane for each, and every row then streams the bins that touch it.
 //   A tile with more visitors than one batch searches again for each round of patches.
+//   A warp may put off a crowded patch, whose bins all the warps then share.
 // Bound: memory where the maps are mostly untouched, else cache latency.
 // Determinism: bins are dealt out in order of region and bin, and workers are summed in a fixed order.
 #pragma once
@@ -17,10 +18,11 @@ namespace jo {
 // Each tile pays for a search, so tiles take as many rounds of patches as leaves enough of them. But the taller a tile
 // is, the longer the most crowded one takes.
 struct RoundLimits {
-  int tiles_per_processor, most;
+  int tiles_per_processor, most;  // `most` is up to 8, so that a word has a bit for each patch
 };
 
-template <typename C, typename Params, int kInFlight>
+// Only with `kShared` are crowded patches put off. It doubles the code, and pays where the crowd is a few rows high.
+template <typename C, typename Params, int kInFlight, bool kShared>
 class SpreadByPatch {
   using T = typename C::Element;
   using A = Wide<T>;
@@ -31,6 +33,7 @@ class SpreadByPatch {
  private:
   using Search = VisitorSearch<Params, kThreads>;
   static constexpr int kWarps = kThreads / kWarpSize, kWidth = 4, kMaxHeight = 4;
+  static constexpr int kCrowd = 256;  // a patch is crowded if 32 visitors have more bins than this near it
 
   using RowWeights = PatchWeights<A>;
 
@@ -52,6 +55,7 @@ class SpreadByPatch {
   struct Shared {
     typename Search::Shared search;
     List lists[kWarps];
+    uint32_t crowded;  // a bit for each of the tile's patches
   };
 
   static void Launch(CudaStream stream, const Params& params, RoundLimits limits) {
@@ -79,32 +83,76 @@ class SpreadByPatch {
   __device__ void Run() {
     if (Lane() < kMaxHeight) list_.weights[Lane()][0] = {}, list_.bytes[0] = 0;
     const Planes& map = params_.geometry.maps[tile_.level];
-    const int warp = threadIdx.x / kWarpSize, shift = __ffs(plan_.columns / kWidth) - 1;
-    const int left = tile_.columns.begin + (warp * kWidth & (plan_.columns - 1)), step = (kWarps >> shift) * height_;
+    const int most = kShared && !map.channels_first ? kCrowd : INT32_MAX;
+    if (threadIdx.x == 0) shared_.crowded = 0;
 
     Search search(params_, plan_, tile_, shared_.search);
     bool has_all = false;  // one batch holds the whole tile's visitors
     int visitors = 0;
-    for (int round = tile_.rows.begin; round < Min(tile_.rows.end, map.height); round += step) {
-      const int top = round + (warp >> shift) * height_;
-      const bool on_map = top < map.height && left < map.width;
+    for (int round = 0; Top(round) < Min(tile_.rows.end, map.height); round += kWarps) {
+      const int patch = round + WarpNumber(), top = Top(patch), left = Left(patch);
+      bool whole = round == 0, crowded = false;
       A sums[kWidth][kChannels] = {};
-      bool whole = round == tile_.rows.begin;
       do {
         if (!has_all) {
-          visitors = search.Next(round == tile_.rows.begin ? tile_.rows : Range{round, round + step});
+          visitors = search.Next(round == 0 ? tile_.rows : Range{Top(round), Top(round + kWarps)});
           has_all = whole && search.done(), whole = false;
         }
-        for (int first = 0; on_map && first < visitors; first += kWarpSize)
-          AddVisitors(shared_.search.visitors + first, visitors - first, top, left, sums);
+        if (top < map.height && left < map.width && !crowded)
+          crowded = !AddVisitors<1>(visitors, top, left, most, sums);
       } while (!has_all && !search.done());
       search.Restart();
+      if (crowded) {
+        atomicOr(&shared_.crowded, 1u << patch);
+        continue;
+      }
       SumWorkers(lanes() * kMaxHeight, sums);
       map.channels_first ? StoreChannelsFirst(top, sums) : StoreChannelsLast(top, left, sums);
+    }
+    if constexpr (kShared) {
+      __syncthreads();
+      for (uint32_t patches = shared_.crowded; patches; patches &= patches - 1)
+        RunTogether(__ffs(patches) - 1, has_all ? visitors : 0);
     }
   }
 
  private:
+  // By the whole block. It searches, unless `visitors` are those of the whole tile.
+  __device__ void RunTogether(int patch, int visitors) const {
+    const int top = Top(patch), left = Left(patch);
+    A sums[kWidth][kChannels] = {};
+    Search search(params_, plan_, tile_, shared_.search);
+    do {
+      AddVisitors<kWarps>(visitors ? visitors : search.Next({top, top + height_}), top, left, INT32_MAX, sums);
+    } while (!visitors && !search.done());
+    SumWorkers(lanes() * kMaxHeight, sums);
+
+    // The lists are free now, and carry the sums to the first warp, a pixel at a time.
+    const auto carrier = [&](int warp, int c) -> A& {
+      return shared_.lists[warp].weights[c / kWidth][Lane() + 1].of[c % kWidth];
+    };
+#pragma unroll
+    for (int k = 0; k < kWidth; ++k) {
+#pragma unroll
+      for (int c = 0; c < kChannels; ++c) carrier(WarpNumber(), c) = sums[k][c];
+      __syncthreads();
+#pragma unroll 1
+      for (int warp = 1; warp < kWarps && WarpNumber() == 0; ++warp) {
+#pragma unroll
+        for (int c = 0; c < kChannels; ++c) sums[k][c] += carrier(warp, c);
+      }
+      __syncthreads();
+    }
+    if (WarpNumber() == 0) StoreChannelsLast(top, left, sums);
+  }
+
+  // A tile's patches are numbered row by row.
+  __device__ int Top(int patch) const {
+    return tile_.rows.begin + (patch >> (__ffs(plan_.columns / kWidth) - 1)) * height_;
+  }
+  __device__ int Left(int patch) const { return tile_.columns.begin + (patch * kWidth & (plan_.columns - 1)); }
+  __device__ static int WarpNumber() { return threadIdx.x / kWarpSize; }
+
   // A warp's lanes are split among the rows. With few channels, a row has several workers side by side.
   __device__ static int Lane() { return threadIdx.x % kWarpSize; }
   __device__ int lanes() const { return plan_.lanes.value(); }
@@ -114,12 +162,22 @@ class SpreadByPatch {
     return C(tile_.slice, lane & (lanes() - 1), lanes(), params_.geometry.channels());
   }
 
+  // Adds this warp's share, as one of `kTeam`. Gives up if 32 of the visitors have more than `most` bins near.
+  template <int kTeam>
+  __device__ bool AddVisitors(int count, int top, int left, int most, A (&sums)[kWidth][kChannels]) const {
+    for (int first = 0; first < count; first += kWarpSize) {
+      if (!AddFew<kTeam>(shared_.search.visitors + first, count - first, top, left, most, sums)) return false;
+    }
+    return true;
+  }
+
   // A lane for each of the first 32 visitors, and then for each of their bins.
-  __device__ void AddVisitors(const Visitor<Params>* visitors, int count, int top, int left,
-                              A (&sums)[kWidth][kChannels]) const {
+  template <int kTeam>
+  __device__ bool AddFew(const Visitor<Params>* visitors, int count, int top, int left, int most,
+                         A (&sums)[kWidth][kChannels]) const {
     Bins near = {};
     if (Lane() < count) near = visitors[Lane()].region.BinsNear({top, top + height_}, {left, left + kWidth});
-    const int size = near.rows.size() * near.columns.size();
+    const int size = near.count();
     int end = size;
 #pragma unroll
     for (int distance = 1; distance < kWarpSize; distance *= 2) {
@@ -127,8 +185,9 @@ class SpreadByPatch {
       if (Lane() >= distance) end += before;
     }
     const int total = __shfl_sync(kAllLanes, end, kWarpSize - 1);
+    if (total > most) return false;
 
-    for (int number = Lane(); number - Lane() < total; number += kWarpSize) {
+    for (int number = threadIdx.x % (kTeam * kWarpSize); number - Lane() < total; number += kTeam * kWarpSize) {
       int v = 0;
 #pragma unroll
       for (int step = kWarpSize / 2; step > 0; step /= 2)
@@ -148,6 +207,7 @@ class SpreadByPatch {
       AddBins(ListWeights(down, across), sums);
       __syncwarp();
     }
+    return true;
   }
 
   // Returns the lanes whose bins this thread is to add.
@@ -243,10 +303,10 @@ class SpreadByPatch {
   const int height_;
 };
 
-template <typename Params, typename T = typename Params::Element>
+template <bool kShared, typename Params, typename T = typename Params::Element>
 void LaunchPatches(CudaStream stream, const Params& params, RoundLimits limits) {
-  if (!IsPacked(params)) return SpreadByPatch<LooseChannels<T>, Params, 2>::Launch(stream, params, limits);
-  SpreadByPatch<PackedChannels<T>, Params, 4>::Launch(stream, params, limits);
+  if (!IsPacked(params)) return SpreadByPatch<LooseChannels<T>, Params, 2, kShared>::Launch(stream, params, limits);
+  SpreadByPatch<PackedChannels<T>, Params, 4, kShared>::Launch(stream, params, limits);
 }
 
 }  // namespace jo

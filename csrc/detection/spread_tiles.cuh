@@ -100,6 +100,7 @@ class VisitorSearch {
       const int item = Locate(shared_.found[handed_ + threadIdx.x], region);
       shared_.visitors[threadIdx.x] = {params_.geometry.RegionOf(item, region),
                                        params_.pooled.offset(item) + params_.geometry.pooled.Offset(region)};
+      shared_.visitors[threadIdx.x].region.Focus(rows, tile_.columns);
     }
     handed_ += count;
     __syncthreads();

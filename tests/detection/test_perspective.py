@@ -148,6 +148,20 @@ def test_the_gradient_misses_no_sample_of_a_collapsing_quad(device, rng, x64, dt
     assert abs(np.sum(np.asarray(gradient), dtype=float) / channels - np.sum(np.asarray(got.mask))) < 0.5
 
 
+@pytest.mark.parametrize("channels", [1, 32])
+def test_slopes_of_a_near_triangle_transpose_where_its_points_are_on_pixels(device, rng, x64, channels):
+    """Its last row runs from (11, 31) to (27, 31) a pixel at a time, and so along the edges of the GPU's tiles."""
+    quads = np.array([[[16, 2], [16 + 1 / 64, 2], [27, 31], [11, 31]]])
+    features, cotangent = normal(rng, 130, 141, channels, dtype=float), normal(rng, 1, 2, 17, channels, dtype=float)
+
+    def slopes(features):
+        warp = partial(jo.roi_perspective_transform, features, output_size=(2, 17), keep_aspect=False)
+        return jax.jvp(lambda quads: warp(quads).values, (quads,), (np.ones_like(quads),))[1]
+
+    got, pull = jax.vjp(slopes, features)
+    assert_close(np.vdot(pull(cotangent)[0], features), np.vdot(got, cotangent), 1e-9)
+
+
 def test_awkward_quads(device, rng, x64):
     for quads in np.split(AWKWARD, 3):
         check_these(rng, quads, tolerance=1e-9)
@@ -158,6 +172,18 @@ def test_many_quads_on_one_spot(device, rng, x64, size, channels):
     features = normal(rng, size, size, channels, dtype=float)
     quads = 20 + quadrilaterals(rng, 1100, height=1, width=1, radius=(1, 2), dtype=float)
     check(rng, features, quads, (3, 3), corners=False)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "channels", "count"),
+    [("float64", 370, 32, 9), ("float32", 21, 3, 9), ("bfloat16", 21, 64, 70), ("float32", 21, 135, 70)],
+)
+def test_a_crowd_of_points_among_scattered_ones(device, rng, x64, dtype, size, channels, count):
+    """On the GPU, a block's warps share the crowded patches of its tile, and work apart on the rest."""
+    crowd = np.array([9, size - 9]) + quadrilaterals(rng, count, height=1, width=1, radius=(1, 2), dtype=float)
+    quads = np.vstack([crowd, quadrilaterals(rng, 5, height=size, width=size, dtype=float)])
+    features = normal(rng, size, size, channels, dtype=jnp.dtype(dtype))
+    check(rng, features, quads, (8, 20), corners=False, keep_aspect=False)
 
 
 @given(seed=st.integers(0, 2**32 - 1))
