@@ -14,6 +14,9 @@ inline constexpr int kWarpSize = 32;
 inline constexpr unsigned kAllLanes = 0xffffffffu;
 inline constexpr size_t kDefaultSharedBytes = 48 << 10;  // a kernel must ask for more
 
+__device__ inline int Lane() { return threadIdx.x % kWarpSize; }
+__device__ inline int WarpNumber() { return threadIdx.x / kWarpSize; }  // in its block
+
 inline void CheckCuda(cudaError_t error) {
   if (error == cudaSuccess) return;
   std::string message = cudaGetErrorString(error);

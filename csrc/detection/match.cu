@@ -19,8 +19,6 @@ namespace cg = cooperative_groups;
 constexpr int kThreads = 256, kWarps = kThreads / kWarpSize;
 constexpr int kEach = kAnchorRun / kWarpSize;  // anchors a thread
 
-__device__ int Lane() { return threadIdx.x % kWarpSize; }
-
 template <typename I>
 __device__ I WarpMax(I x) {
   return cg::reduce(cg::tiled_partition<kWarpSize>(cg::this_thread_block()), x, cg::greater<I>());

@@ -67,7 +67,7 @@ class SpreadByBin {
       for (int first = 0; first < total; first += kBins) {
         if (first > 0) __syncthreads();
         const int count = Min(kBins, total - first);
-        if (Warp() * kWarpSize < count) ListBins(first, count);
+        if (WarpNumber() * kWarpSize < count) ListBins(first, count);
         __syncthreads();
         AddBins(Enqueue(count));
       }
@@ -77,9 +77,7 @@ class SpreadByBin {
   }
 
  private:
-  __device__ static int Lane() { return threadIdx.x % kWarpSize; }
-  __device__ static int Warp() { return threadIdx.x / kWarpSize; }
-  __device__ static int Patch() { return Warp() % kPatches; }
+  __device__ static int Patch() { return WarpNumber() % kPatches; }
 
   // With few channels, a warp holds several workers side by side.
   __device__ int lanes() const { return plan_.lanes.value(); }
@@ -98,7 +96,7 @@ class SpreadByBin {
       }
     }
     __syncthreads();
-    if (Warp() == 0) {
+    if (WarpNumber() == 0) {
       static_assert(Search::kBatch == 2 * kWarpSize);
       const auto size = [&](int v) { return v < visitors ? lists.rows[v].size() * lists.columns[v].size() : 0; };
       const int first = size(2 * Lane()), second = size(2 * Lane() + 1);
@@ -143,20 +141,20 @@ class SpreadByBin {
       }
       lists.weights[patch][threadIdx.x] = weights;
       const uint32_t ballot = __ballot_sync(kAllLanes, touches);
-      if (Lane() == 0) lists.touches[patch][Warp()] = ballot;
+      if (Lane() == 0) lists.touches[patch][WarpNumber()] = ballot;
     }
   }
 
   // Deals the bins that touch this warp's patch to its warps in turn. Returns how many this warp got.
   __device__ int Enqueue(int count) const {
     Lists& lists = shared_.lists;
-    const int turn = Warp() / kPatches;
+    const int turn = WarpNumber() / kPatches;
     int seen = 0;
     for (int word = 0; word * kWarpSize < count; ++word) {
       const uint32_t touches = lists.touches[Patch()][word];
       const unsigned place = seen + __popc(touches & ((1u << Lane()) - 1));
       if (touches >> Lane() & 1 && place % kWarpsPerPatch == turn) {
-        lists.queues[Warp()][place / kWarpsPerPatch] = word * kWarpSize + Lane();
+        lists.queues[WarpNumber()][place / kWarpsPerPatch] = word * kWarpSize + Lane();
       }
       seen += __popc(touches);
     }
@@ -168,7 +166,7 @@ class SpreadByBin {
     const Lists& lists = shared_.lists;
     const typename C::Reader reader(ChannelsOf(Lane()), params_.pooled.data, params_.geometry.pooled.strides());
     const int workers = plan_.lanes.Quotient(kWarpSize);
-    const uint16_t* queue = lists.queues[Warp()];
+    const uint16_t* queue = lists.queues[WarpNumber()];
     const Weights* all_weights = lists.weights[Patch()];
     for (int next = plan_.lanes.Quotient(Lane()) * kInFlight; next < queued; next += kInFlight * workers) {
       int bins[kInFlight];
@@ -190,7 +188,7 @@ class SpreadByBin {
     };
     SumWorkers(lanes(), sums_);
     for (int turn = 0; turn < kWarpsPerPatch; ++turn) {
-      if (Warp() / kPatches == turn) {
+      if (WarpNumber() / kPatches == turn) {
 #pragma unroll
         for (int i = 0; i < 4 * kChannels; ++i) {
           A& total = shared_.totals[i / 4][pixel_of(i % 4)][Lane()];

@@ -151,10 +151,8 @@ class SpreadByPatch {
     return tile_.rows.begin + (patch >> (__ffs(plan_.columns / kWidth) - 1)) * height_;
   }
   __device__ int Left(int patch) const { return tile_.columns.begin + (patch * kWidth & (plan_.columns - 1)); }
-  __device__ static int WarpNumber() { return threadIdx.x / kWarpSize; }
 
   // A warp's lanes are split among the rows. With few channels, a row has several workers side by side.
-  __device__ static int Lane() { return threadIdx.x % kWarpSize; }
   __device__ int lanes() const { return plan_.lanes.value(); }
   __device__ int Row(int lane = Lane()) const { return plan_.lanes.Quotient(lane) & (height_ - 1); }
   __device__ int Worker(int lane = Lane()) const { return plan_.lanes.Quotient(lane) / kMaxHeight; }

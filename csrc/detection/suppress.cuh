@@ -93,9 +93,6 @@ class TeamSuppression {
     __device__ bool lost() const { return overlap > threshold; }
   };
 
-  __device__ static int Lane() { return threadIdx.x % kWarpSize; }
-  __device__ static int Warp() { return threadIdx.x / kWarpSize; }
-
   // Padded, since Gather's threads write up to 32 slots apart.
   __device__ int& Position(int slot) const { return shared_.positions[slot + slot / kWarpSize]; }
 
@@ -116,7 +113,7 @@ class TeamSuppression {
 #pragma unroll
     for (int bit = 0; bit < kSlices; ++bit) {
       const uint32_t slice = __ballot_sync(kAllLanes, digest >> bit & 1);
-      if (Lane() == bit) shared_.slices[Warp()][bit] = slice;
+      if (Lane() == bit) shared_.slices[WarpNumber()][bit] = slice;
     }
   }
 
@@ -247,9 +244,9 @@ class TeamSuppression {
   // Whether this thread's candidate is kept. Repeats "kept unless a kept one suppresses it" until nothing
   // changes. Each sweep settles at least one more warp, and a handful usually settle all.
   __device__ bool SolveMask(bool present) const {
-    const uint32_t* row = &MaskWord(MaskTiles(Warp()));
-    const int earlier = present ? Warp() : 0;
-    const uint32_t in_warp = present ? __ldcg(row + Warp() * kWarpSize) : 0;
+    const uint32_t* row = &MaskWord(MaskTiles(WarpNumber()));
+    const int earlier = present ? WarpNumber() : 0;
+    const uint32_t in_warp = present ? __ldcg(row + WarpNumber() * kWarpSize) : 0;
     uint32_t suppressors[kWarps];
 #pragma unroll
     for (int w = 0; w < kWarps; ++w) suppressors[w] = w < earlier ? __ldcg(row + w * kWarpSize) : 0;
@@ -262,7 +259,7 @@ class TeamSuppression {
         last = kept;
         kept = __ballot_sync(kAllLanes, free && !(in_warp & last));
       }
-      if (Lane() == 0) shared_.votes[side][Warp()] = kept;
+      if (Lane() == 0) shared_.votes[side][WarpNumber()] = kept;
       if (!__syncthreads_or(kept != before)) return kept >> Lane() & 1;
       uint32_t hits = 0;
 #pragma unroll
@@ -277,9 +274,9 @@ class TeamSuppression {
   // A warp takes 32 targets. When they are few, several warps split the kept boxes between them.
   __device__ void Strike(int targets, int kept) const {
     if (targets == 0) return;
-    const int groups = CeilDiv(targets, kWarpSize), splits = kWarps / groups, split = Warp() / groups;
+    const int groups = CeilDiv(targets, kWarpSize), splits = kWarps / groups, split = WarpNumber() / groups;
     if (split >= splits || split * kWarpSize >= kept) return;
-    const int slot = Warp() % groups * kWarpSize + Lane();
+    const int slot = WarpNumber() % groups * kWarpSize + Lane();
     const int position = Position(Min(slot, targets - 1));
     const Candidate target = CandidateAt(source_.IndexAt(position));
     bool lost = false;
@@ -309,7 +306,7 @@ class TeamSuppression {
       const bool waiting = present && !kept && !standing.lost();
       uint32_t* votes = shared_.votes[turn % 2];
       const uint32_t vote = __ballot_sync(kAllLanes, waiting);
-      if (Lane() == 0) votes[Warp()] = vote;
+      if (Lane() == 0) votes[WarpNumber()] = vote;
       __syncthreads();
       const int warp = __ffs(__ballot_sync(kAllLanes, Lane() < kWarps && votes[Lane() % kWarps])) - 1;
       if (warp < 0) break;
