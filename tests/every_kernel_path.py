@@ -217,6 +217,8 @@ def perspective():
         {"size": 128, "channels": 3, "count": 12, "output_size": (32, 70)},
         {"size": 128, "channels": 7, "count": 300, "output_size": (9, 1), "layout": "NCHW"},
         {"size": 3, "channels": 8, "count": 1100, "output_size": 2},
+        {"size": 2, "channels": 1, "count": 40, "output_size": (20, 30)},
+        {"size": 1, "channels": 3, "count": 40, "output_size": 5, "layout": "NCHW"},
     ]
     for dtype, setting in itertools.product(chosen("float16", "bfloat16", "float32", "float64"), settings):
         yield (dtype, setting), _warp_and_gradients(dtype, **setting)

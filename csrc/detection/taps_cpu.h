@@ -25,6 +25,17 @@ void ForEachBlock(int64_t count, F body) {
   if (count - first == 1) body(first, std::integral_constant<int, 1>());
 }
 
+// Does the same for each of some rows, with calls `body(row, first, size)`. Short rows choose their sizes only once.
+template <typename F>
+void ForEachRowBlock(int rows, int64_t count, F body) {
+  if (count <= 16) {
+    return ForEachBlock<16>(count, [&](int64_t first, auto size) {
+      for (int row = 0; row < rows; ++row) body(row, first, size);
+    });
+  }
+  for (int row = 0; row < rows; ++row) ForEachBlock(count, [&](int64_t first, auto size) { body(row, first, size); });
+}
+
 template <typename T>
 void WidenRun(const T* from, int64_t stride, int count, Wide<T>* to) {
   if (stride == 1) {
@@ -39,6 +50,21 @@ template <typename T>
 void NarrowRun(const Wide<T>* from, int64_t count, T* to) {
 #pragma omp simd
   for (int64_t i = 0; i < count; ++i) to[i] = Narrow<T>(from[i]);
+}
+
+template <typename Isa, typename T, typename A, int kCount>
+void AddWidened(Isa isa, const T* from, A weight, A (&sums)[kCount]) {
+  const auto add = [&](const auto* values) {
+#pragma omp simd
+    for (int i = 0; i < kCount; ++i) sums[i] += weight * Widen(values[i]);
+  };
+  if constexpr (std::is_same_v<T, Float16>) {
+    float widened[kCount];
+    WidenBlock(isa, from, widened);
+    add(widened);
+  } else {
+    add(from);
+  }
 }
 
 // A fixed order that vectorises. It overwrites the values.
@@ -109,20 +135,7 @@ template <typename A, typename Isa, typename T, typename F>
 void Blend(Isa isa, typename TapTable<A>::Taps taps, const T* data, int origin, int64_t stride, int64_t count, F use) {
   ForEachBlock(count, [&](int64_t first, auto size) {
     A sums[size] = {};
-    for (const auto tap : taps) {
-      const T* from = data + (tap.pixel - origin) * stride + first;
-      const auto add = [&](const auto* values) {
-#pragma omp simd
-        for (int i = 0; i < size; ++i) sums[i] += tap.weight * Widen(values[i]);
-      };
-      if constexpr (std::is_same_v<T, Float16>) {
-        float widened[size];
-        WidenBlock(isa, from, widened);
-        add(widened);
-      } else {
-        add(from);
-      }
-    }
+    for (const auto tap : taps) AddWidened(isa, data + (tap.pixel - origin) * stride + first, tap.weight, sums);
     use(first, sums);
   });
 }

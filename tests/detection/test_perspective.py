@@ -258,18 +258,30 @@ def test_a_horizon_in_the_unused_columns_does_no_harm(device, rng, x64):
     assert got.matrix[0, 2].tolist() == [-0.25, 0, 1]
 
 
-def test_nan_features_stay_inside_the_mask(device, rng, x64):
+@pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
+def test_nan_features_stay_inside_the_mask(device, rng, x64, layout):
     """Masked samples lie beside these quads or would be clamped to the map's border, and all of that is NaN."""
     features = np.full((HEIGHT, WIDTH, 3), nan)
     features[2:8, 3:7] = normal(rng, 6, 4, 3)
     quads = [rectangle(3.2, 2.1, 5.7, 6.8), rectangle(4.3, 3.4, 90, 80), rectangle(-9, -9, -2, -2), np.zeros((4, 2))]
-    assert np.isfinite(check_these(rng, quads * 3, features).values).all()
+    assert np.isfinite(check_these(rng, quads * 3, features, layout=layout).values).all()
 
 
+@pytest.mark.parametrize(("channels", "layout"), [(3, "NHWC"), (1, "NHWC"), (3, "NCHW")])
+@pytest.mark.parametrize("size", [(1, 1), (1, 2), (3, 1), (3, 4)], ids=str)
+def test_a_point_past_the_last_pixel_reads_only_that_pixel(device, rng, size, channels, layout):
+    features = np.full((*size, channels), nan, np.float32)
+    features[-1, -1] = normal(rng, channels)
+    quads = f32([rectangle(0.1, 0.1, 0.4, 0.4) + size[::-1] - 1])
+    got = check(rng, features, quads, (2, 2), layout=layout, corners=False)
+    assert (got.values == features[-1, -1]).all()
+
+
+@pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
 @pytest.mark.parametrize("shape", [(0, 4, 4, 2), (1, 0, 4, 2), (1, 4, 0, 2), (1, 4, 4, 0)], ids=str)
-def test_empty_maps(device, rng, shape):
+def test_empty_maps(device, rng, shape, layout):
     quads = f32([rectangle(-1, -1, 2, 2)])
-    check(rng, np.ones(shape, np.float32), quads, (2, 2), corners=False, image_index=np.array([0]))
+    check(rng, np.ones(shape, np.float32), quads, (2, 2), layout, corners=False, image_index=np.array([0]))
 
 
 def test_the_gradient_sums_in_float32_and_repeats(device, rng):

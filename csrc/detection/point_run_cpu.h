@@ -1,0 +1,137 @@
+// A run of a quad's points on the CPU: placed a vector at a time, and then read from a map.
+#pragma once
+
+#include <cstring>
+
+#include "csrc/detection/perspective.h"
+#include "csrc/detection/taps_cpu.h"
+
+namespace jo {
+
+inline constexpr int kPointRun = 512;
+
+// Whether a map is read a plane at a time. Any other has its channels last, or at most one pixel to read.
+inline bool HasPlanes(const Planes& map) {
+  return (map.channels_first || map.channels == 1) && map.count > 0 && map.pixels() > 1;
+}
+
+template <typename A>
+class PointRun {
+  using Flag = std::make_signed_t<Bits<sizeof(A)>>;  // as wide as A, so that setting one vectorises
+
+ public:
+  // Up to kPointRun of the bins in `area`, by their numbers in its row-major order.
+  PointRun(const Warp<A>& warp, Bins area, Range numbers) : count_(numbers.size()), map_width_(warp.map_width) {
+    for (int n = 0; n < count_;) {
+      const int p = area.rows.begin + (numbers.begin + n) / area.columns.size();
+      const int q = area.columns.begin + (numbers.begin + n) % area.columns.size();
+      const int length = Min(area.columns.end - q, count_ - n);
+      for (int i = 0; i < length; ++i) rows_[n + i] = p, columns_[n + i] = q + i;
+      n += length;
+    }
+    if (warp.x_motion.moves || warp.y_motion.moves) {
+      for (int n = 0; n < count_; ++n) Put(n, warp.At(rows_[n], columns_[n]));
+    } else {
+      PlaceStill(warp);
+    }
+  }
+
+  int size() const { return count_; }
+  int Row(int n) const { return rows_[n]; }
+  int Column(int n) const { return columns_[n]; }
+  bool IsSampled(int n) const { return sampled_[n]; }
+
+  // False only if the point gives no weight to these whole rows of pixels.
+  bool MayTouch(int n, Range pixels) const {
+    return sampled_[n] && pixels_[n] + map_width_ >= pixels.begin && pixels_[n] < pixels.end;
+  }
+
+  // Calls `use(pixel, weight)` for each of a point's weights that is not 0.
+  template <typename F>
+  void ForEachTap(int n, F use) const {
+    if (!sampled_[n]) return;
+#pragma GCC unroll 4
+    for (int k = 0; k < 4; ++k) {
+      if (weights_[k][n] != 0) use(pixels_[n] + k / 2 * map_width_ + k % 2, weights_[k][n]);
+    }
+  }
+
+  // For a map without planes. Calls `use(point, first_channel, sums)` for all channels of all points.
+  template <typename Isa, typename T, typename F>
+  void ReadPixels(Isa isa, const Planes& map, const T* image, F use) const {
+    const int64_t depth = map.channels;
+    ForEachRowBlock(count_, depth, [&](int n, int64_t first, auto size) {
+      A sums[size] = {};
+      ForEachTap(n, [&](int pixel, A weight) { AddWidened(isa, image + pixel * depth + first, weight, sums); });
+      use(n, first, sums);
+    });
+  }
+
+  // For a map with planes. Calls `use(channel, sums)` with the sums of all points.
+  template <typename T, typename F>
+  void ReadPlanes(const Planes& map, const T* image, F use) const {
+    // A point reads a pair of pixels from each of two rows. Without weight there, it reads the plane's first pair.
+    // The plane's last pixel is the second of a pair.
+    int starts[2][kPointRun];
+    A lefts[2][kPointRun], rights[2][kPointRun];
+    const int last = map.pixels() - 1, width = map_width_;
+    for (int row = 0; row < 2; ++row) {
+#pragma omp simd
+      for (int n = 0; n < count_; ++n) {
+        const A left = weights_[2 * row][n], right = weights_[2 * row + 1][n];
+        const int pixel = pixels_[n], start = (left != 0) | (right != 0) ? pixel + row * width : 0;
+        starts[row][n] = start - (start == last);
+        lefts[row][n] = start == last ? A(0) : left, rights[row][n] = start == last ? left : right;
+      }
+    }
+    for (int channel = 0; channel < map.channels; ++channel) {
+      const T* plane = image + channel * map.channel_stride();
+      // Two planes ahead. Neighbouring points share cache lines.
+      for (int n = 0; n < count_ && channel + 2 < map.channels; n += 4)
+        Prefetch(plane, (2 * map.channel_stride() + starts[n / 4 % 2][n]) * sizeof(T), 1);
+      T pairs[2][2 * kPointRun];
+      for (int n = 0; n < count_; ++n) {
+        for (int row = 0; row < 2; ++row) std::memcpy(pairs[row] + 2 * n, plane + starts[row][n], 2 * sizeof(T));
+      }
+      A sums[kPointRun];
+#pragma omp simd
+      for (int n = 0; n < count_; ++n) {
+        const auto term = [](A weight, T value) { return weight != 0 ? weight * Widen(value) : A(0); };
+        sums[n] = A(0) + term(lefts[0][n], pairs[0][2 * n]) + term(rights[0][n], pairs[0][2 * n + 1]) +
+                  term(lefts[1][n], pairs[1][2 * n]) + term(rights[1][n], pairs[1][2 * n + 1]);
+      }
+      use(channel, sums);
+    }
+  }
+
+ private:
+  // What `Warp::At` gives, in steps without branches.
+  void PlaceStill(const Warp<A> warp) {
+    const int count = count_;
+    A xs[kPointRun], ys[kPointRun];
+    for (int n = 0; n < count; ++n) {
+      const Vector2<A> at = warp.homography(rows_[n], columns_[n]);
+      const bool sampled = (columns_[n] < warp.columns) & IsWithin(at, warp.bounds);
+      sampled_[n] = sampled, xs[n] = sampled ? at.x : 0, ys[n] = sampled ? at.y : 0;
+    }
+    for (int n = 0; n < count; ++n) {
+      const Sample<A> y = Sample<A>::At(ys[n], warp.map_height, sampled_[n]),
+                      x = Sample<A>::At(xs[n], warp.map_width, 1);
+      Put(n, {bool(sampled_[n]), y, x});
+    }
+  }
+
+  void Put(int n, const typename Warp<A>::Point& point) {
+    pixels_[n] = point.y.pixel * map_width_ + point.x.pixel;
+    for (int k = 0; k < 4; ++k) weights_[k][n] = point.Weight(k);
+    sampled_[n] = point.sampled;
+  }
+
+  const int count_, map_width_;
+  alignas(64) int rows_[kPointRun], columns_[kPointRun];
+  int pixels_[kPointRun];  // the top left of each point's four
+  A weights_[4][kPointRun];
+  Flag sampled_[kPointRun];
+};
+
+}  // namespace jo
