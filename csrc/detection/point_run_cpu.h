@@ -79,7 +79,7 @@ class PointRun {
 #pragma omp simd
       for (int n = 0; n < count_; ++n) {
         const A left = weights_[2 * row][n], right = weights_[2 * row + 1][n];
-        const int pixel = pixels_[n], start = (left != 0) | (right != 0) ? pixel + row * width : 0;
+        const int pixel = pixels_[n], start = ((left != 0) | (right != 0)) ? pixel + row * width : 0;
         starts[row][n] = start - (start == last);
         lefts[row][n] = start == last ? A(0) : left, rights[row][n] = start == last ? left : right;
       }
