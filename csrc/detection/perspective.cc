@@ -91,7 +91,6 @@ void WarpSlopes(const CpuThreads& threads, const WarpSlopeParams<T>& params) {
   using A = Wide<T>;
   const Planes& pooled = params.geometry.pooled;
   const int64_t step = pooled.pixel_stride(), stride = pooled.channel_stride();
-  const auto times = [](A slope, A cotangent) { return slope != 0 ? slope * cotangent : A(0); };
   ForEachRun(threads, params.geometry, [&](auto isa, int item, int quad, Range bins) {
     Warp<A> warp = params.geometry.WarpOf(item, quad);
     warp.Differentiate(params.axis);
@@ -106,14 +105,14 @@ void WarpSlopes(const CpuThreads& threads, const WarpSlopeParams<T>& params) {
         A terms[kPointRun];
         WidenRun(cotangent + channel * stride, step, run.size(), terms);
 #pragma omp simd
-        for (int n = 0; n < run.size(); ++n) slopes[n] += times(sums[n], terms[n]);
+        for (int n = 0; n < run.size(); ++n) slopes[n] += Weigh(sums[n], terms[n]);
       });
     }
     run.ReadPixels(isa, map, image, [&](int point, int64_t channel, const auto& sums) {
       constexpr int kSize = sizeof(sums) / sizeof(sums[0]);
       A terms[kSize];
       WidenRun(cotangent + point * step + channel * stride, stride, kSize, terms);
-      for (int i = 0; i < kSize; ++i) terms[i] = times(sums[i], terms[i]);
+      for (int i = 0; i < kSize; ++i) terms[i] = Weigh(sums[i], terms[i]);
       slopes[point] += SumByHalves<kSize>(terms);
     });
   });

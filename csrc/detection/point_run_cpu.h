@@ -96,9 +96,8 @@ class PointRun {
       A sums[kPointRun];
 #pragma omp simd
       for (int n = 0; n < count_; ++n) {
-        const auto term = [](A weight, T value) { return weight != 0 ? weight * Widen(value) : A(0); };
-        sums[n] = A(0) + term(lefts[0][n], pairs[0][2 * n]) + term(rights[0][n], pairs[0][2 * n + 1]) +
-                  term(lefts[1][n], pairs[1][2 * n]) + term(rights[1][n], pairs[1][2 * n + 1]);
+        sums[n] = A(0) + Weigh(lefts[0][n], pairs[0][2 * n]) + Weigh(rights[0][n], pairs[0][2 * n + 1]) +
+                  Weigh(lefts[1][n], pairs[1][2 * n]) + Weigh(rights[1][n], pairs[1][2 * n + 1]);
       }
       use(channel, sums);
     }

@@ -136,7 +136,7 @@ void RoiEdges(const CpuThreads& threads, const RoiEdgesParams<T>& params) {
                      A values[kSize];
                      WidenRun(cotangent + bin * pooled.pixel_stride() + channel * stride, stride, kSize, values);
 #pragma omp simd
-                     for (int i = 0; i < kSize; ++i) totals[i] += sums[i] != 0 ? sums[i] * values[i] : A(0);
+                     for (int i = 0; i < kSize; ++i) totals[i] += Weigh(sums[i], values[i]);
                    });
         params.slopes[index] = SumByHalves<kLargestBlock>(totals);
       }

@@ -13,12 +13,6 @@
 
 namespace jo {
 
-template <typename A>
-void AddScaled(const A* from, A weight, int64_t count, A* to) {
-#pragma omp simd
-  for (int64_t i = 0; i < count; ++i) to[i] += weight * from[i];
-}
-
 // The sums of some rows of an image, channels last.
 template <typename T>
 class Band {

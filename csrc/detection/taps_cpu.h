@@ -12,13 +12,12 @@ inline constexpr int kLargestBlock = 64;
 
 // Covers [0, count) with calls `body(first, size)`, whose sizes are compile-time constants, so that each
 // body becomes a few vector instructions with its sums in registers.
-template <int kLargest = kLargestBlock, typename F>
+template <typename F>
 void ForEachBlock(int64_t count, F body) {
   int64_t first = 0;
-  for (; count - first >= kLargest; first += kLargest) body(first, std::integral_constant<int, kLargest>());
-  if constexpr (kLargest > 16) {
-    for (; count - first >= 16; first += 16) body(first, std::integral_constant<int, 16>());
-  }
+  for (; count - first >= kLargestBlock; first += kLargestBlock)
+    body(first, std::integral_constant<int, kLargestBlock>());
+  for (; count - first >= 16; first += 16) body(first, std::integral_constant<int, 16>());
   for (; count - first >= 4; first += 4) body(first, std::integral_constant<int, 4>());
   if (count - first == 3) body(first, std::integral_constant<int, 3>());
   if (count - first == 2) body(first, std::integral_constant<int, 2>());
@@ -29,7 +28,7 @@ void ForEachBlock(int64_t count, F body) {
 template <typename F>
 void ForEachRowBlock(int rows, int64_t count, F body) {
   if (count <= 16) {
-    return ForEachBlock<16>(count, [&](int64_t first, auto size) {
+    return ForEachBlock(count, [&](int64_t first, auto size) {
       for (int row = 0; row < rows; ++row) body(row, first, size);
     });
   }
@@ -52,18 +51,26 @@ void NarrowRun(const Wide<T>* from, int64_t count, T* to) {
   for (int64_t i = 0; i < count; ++i) to[i] = Narrow<T>(from[i]);
 }
 
+// A weight of 0 hides any value, even an infinity or a NaN.
+template <typename T>
+Wide<T> Weigh(Wide<T> weight, T value) {
+  return weight != 0 ? weight * Widen(value) : Wide<T>(0);
+}
+
+template <typename T>
+void AddScaled(const T* from, Wide<T> weight, int64_t count, Wide<T>* to) {
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) to[i] += weight * Widen(from[i]);
+}
+
 template <typename Isa, typename T, typename A, int kCount>
 void AddWidened(Isa isa, const T* from, A weight, A (&sums)[kCount]) {
-  const auto add = [&](const auto* values) {
-#pragma omp simd
-    for (int i = 0; i < kCount; ++i) sums[i] += weight * Widen(values[i]);
-  };
   if constexpr (std::is_same_v<T, Float16>) {
     float widened[kCount];
     WidenBlock(isa, from, widened);
-    add(widened);
+    AddScaled(widened, weight, kCount, sums);
   } else {
-    add(from);
+    AddScaled(from, weight, kCount, sums);
   }
 }
 
