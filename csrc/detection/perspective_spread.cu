@@ -1,67 +1,130 @@
 // The transpose of roi_perspective_transform on the GPU.
+#include "csrc/detection/near_bins.cuh"
 #include "csrc/detection/perspective.h"
 #include "csrc/detection/spread_by_patch.cuh"
 
 namespace jo {
 namespace {
 
-// For large maps with few channels: a thread owns a pixel, and sums the points around it in order.
+// For few channels, and enough pixels to keep the card busy with large tiles.
+// Strategy: a lane places a point, and each warp adds its points into its own copy of the tile, in shared memory.
+//   Of the lanes whose points lie between the same four pixels, the first adds for all, so no two write to one pixel.
+// Bound: the latency of a tile's search.
+// Determinism: points are dealt out in order of quad and bin, and lanes and copies are summed in a fixed order.
 template <typename T>
-class GatherPoints {
+class SpreadByPoint {
   using A = Wide<T>;
   using C = FewChannels<T>;
   using Params = WarpSpreadParams<T>;
 
  public:
-  static constexpr int kRows = 8, kColumns = 16, kChannels = C::kCount;
-  static constexpr int kThreads = kRows * kColumns, kBlocksPerProcessor = sizeof(A) == 4 ? 8 : 4;
-  using Search = VisitorSearch<Params, kThreads>;
-  using Shared = typename Search::Shared;
+  static constexpr int kRows = 64 / sizeof(A), kColumns = 16, kChannels = C::kCount;
+  static constexpr int kThreads = 128, kBlocksPerProcessor = sizeof(A) == 4 ? 6 : 4;
 
-  __device__ GatherPoints(const Params& params, const PlanOf<Params>& plan, const Tile& tile, Shared& shared)
-      : params_(params), plan_(plan), tile_(tile), shared_(shared) {}
+ private:
+  using Search = VisitorSearch<Params, kThreads>;
+  static constexpr int kWarps = kThreads / kWarpSize, kPixels = kRows * kColumns;
+
+  struct alignas(16) Pixel {
+    A of[kChannels];
+
+    __device__ void Add(const A (&values)[kChannels]) {
+#pragma unroll
+      for (int c = 0; c < kChannels; ++c) of[c] += values[c];
+    }
+  };
+
+  struct Copy {
+    Pixel pixels[kPixels];
+    PatchWeights<A> weights[kWarpSize];  // of each lane's point
+    Pixel values[kWarpSize];
+  };
+
+ public:
+  struct Shared {
+    typename Search::Shared search;
+    Copy copies[kWarps];
+  };
+
+  __device__ SpreadByPoint(const Params& params, const PlanOf<Params>& plan, const Tile& tile, Shared& shared)
+      : params_(params),
+        plan_(plan),
+        tile_(tile),
+        shared_(shared),
+        copy_(shared.copies[WarpNumber()]),
+        channels_(tile.slice, 0, 1, params.geometry.channels()) {}
 
   __device__ void Run() const {
-    const Planes &map = params_.geometry.maps[0], &pooled = params_.geometry.pooled;
-    const int i = tile_.rows.begin + threadIdx.x / kColumns, j = tile_.columns.begin + threadIdx.x % kColumns;
-    const bool on_map = i < map.height && j < map.width;
-    const C channels(tile_.slice, 0, 1, map.channels);
-    A sums[kChannels] = {};
-    Search(params_, plan_, tile_, shared_).ForEachBatch([&](int visitors) {
-      for (int v = 0; on_map && v < visitors; ++v) {
-        const QuadRegion<A>& region = shared_.visitors[v].region;
-        const typename C::Reader reader(channels, params_.pooled.data + shared_.visitors[v].offset, pooled.strides());
-        const Bins near = region.BinsNear({i, i + 1}, {j, j + 1});
-        for (int p = near.rows.begin; p < near.rows.end; ++p) {
-          for (int q = near.columns.begin; q < near.columns.end; ++q) {
-            const typename C::Values values = reader.At(p * pooled.width + q);
-            A down[1], across[1];
-            region.Weights(p, q, i, j, down, across);
-            const A weight = PixelWeight(down[0], across[0]);
-#pragma unroll
-            for (int c = 0; c < kChannels; ++c) sums[c] = weight != 0 ? fma(weight, values[c], sums[c]) : sums[c];
-          }
-        }
-      }
+    for (int pixel = Lane(); pixel < kPixels; pixel += kWarpSize) copy_.pixels[pixel] = {};
+    Search(params_, plan_, tile_, shared_.search).ForEachBatch([&](int visitors) {
+      for (int first = 0; first < visitors; first += kWarpSize)
+        AddVisitors(shared_.search.visitors + first, visitors - first);
     });
-    if (on_map) channels.Store(sums, tile_.Image(params_), i * map.width + j, map.strides());
+    __syncthreads();
+
+    const Planes& map = params_.geometry.maps[0];
+    for (int pixel = threadIdx.x; pixel < kPixels; pixel += kThreads) {
+      const int i = tile_.rows.begin + pixel / kColumns, j = tile_.columns.begin + pixel % kColumns;
+      Pixel sums = {};
+      for (const Copy& copy : shared_.copies) sums.Add(copy.pixels[pixel].of);
+      if (i < map.height && j < map.width)
+        channels_.Store(sums.of, tile_.Image(params_), i * map.width + j, map.strides());
+    }
   }
 
  private:
+  // This warp's share of the first 32.
+  __device__ void AddVisitors(const Visitor<Params>* visitors, int count) const {
+    const Planes& pooled = params_.geometry.pooled;
+    const NearBins near(Lane() < count ? visitors[Lane()].region.BinsNear(tile_.rows, tile_.columns) : Bins{});
+    for (int number = threadIdx.x; number - Lane() < near.total(); number += kThreads) {
+      const auto [v, p, q] = near[number];
+      typename Warp<A>::Point point = {};
+      if (number < near.total()) {
+        const typename C::Reader reader(channels_, params_.pooled.data + visitors[v].offset, pooled.strides());
+        const typename C::Values values = reader.At(p * pooled.width + q);
+        point = visitors[v].region.warp.At(p, q);
+        copy_.weights[Lane()] = {{point.Weight(0), point.Weight(1), point.Weight(2), point.Weight(3)}};
+        copy_.values[Lane()] = {{values[0], values[1], values[2], values[3]}};
+      }
+      __syncwarp();
+      AddPoints(point.sampled, point.y.pixel - tile_.rows.begin, point.x.pixel - tile_.columns.begin);
+    }
+  }
+
+  // Each lane names the first of its point's four pixels.
+  __device__ void AddPoints(bool sampled, int row, int column) const {
+    const bool touches = sampled && row >= -1 && row < kRows && column >= -1 && column < kColumns;
+    uint32_t alike = __match_any_sync(kAllLanes, touches ? (row + 1) * (kColumns + 1) + column + 1 : -1);
+    const bool adds = touches && __ffs(alike) - 1 == Lane();
+    A sums[4][kChannels] = {};
+    for (; adds && alike; alike &= alike - 1) {
+      const int lane = __ffs(alike) - 1;
+      PatchWeights<A>(copy_.weights[lane]).Add(Pixel(copy_.values[lane]).of, sums);
+    }
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+      const unsigned i = row + k / 2, j = column + k % 2;
+      if (adds && i < kRows && j < kColumns) copy_.pixels[i * kColumns + j].Add(sums[k]);
+      __syncwarp();
+    }
+  }
+
   const Params& params_;
   const PlanOf<Params>& plan_;
   const Tile tile_;
   Shared& shared_;
+  Copy& copy_;
+  const C channels_;
 };
 
 }  // namespace
 
 template <typename T>
 void WarpSpread(CudaStream stream, const WarpSpreadParams<T>& params) {
-  using ByPixel = GatherPoints<T>;
-  const Planes& map = params.geometry.maps[0];
-  if (map.channels <= 8 && map.pixels() >= 128 * 128)
-    return LaunchTiles<ByPixel>(stream, params, PlanTiles<ByPixel>(params, {ByPixel::kRows, ByPixel::kColumns, 1}));
+  using ByPoint = SpreadByPoint<T>;
+  if (params.geometry.channels() <= 8 && CountPixels(params) >= 128 * 128)
+    return LaunchTiles<ByPoint>(stream, params, PlanTiles<ByPoint>(params, {ByPoint::kRows, ByPoint::kColumns, 1}));
   LaunchPatches<true>(stream, params, {8, 4});
 }
 

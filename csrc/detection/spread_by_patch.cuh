@@ -9,6 +9,7 @@
 #pragma once
 
 #include "csrc/common/channels.cuh"
+#include "csrc/detection/near_bins.cuh"
 #include "csrc/detection/patch_sums.cuh"
 #include "csrc/detection/sampler.h"
 #include "csrc/detection/spread_tiles.cuh"
@@ -173,26 +174,13 @@ class SpreadByPatch {
   template <int kTeam>
   __device__ bool AddFew(const Visitor<Params>* visitors, int count, int top, int left, int most,
                          A (&sums)[kWidth][kChannels]) const {
-    Bins near = {};
-    if (Lane() < count) near = visitors[Lane()].region.BinsNear({top, top + height_}, {left, left + kWidth});
-    const int size = near.count();
-    int end = size;
-#pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const int before = __shfl_up_sync(kAllLanes, end, distance);
-      if (Lane() >= distance) end += before;
-    }
-    const int total = __shfl_sync(kAllLanes, end, kWarpSize - 1);
+    const NearBins near(Lane() < count ? visitors[Lane()].region.BinsNear({top, top + height_}, {left, left + kWidth})
+                                       : Bins{});
+    const int total = near.total();
     if (total > most) return false;
 
     for (int number = threadIdx.x % (kTeam * kWarpSize); number - Lane() < total; number += kTeam * kWarpSize) {
-      int v = 0;
-#pragma unroll
-      for (int step = kWarpSize / 2; step > 0; step /= 2)
-        v += __shfl_sync(kAllLanes, end, v + step - 1) <= number ? step : 0;
-      const auto of_visitor = [&](int value) { return __shfl_sync(kAllLanes, value, v); };
-      const unsigned own = number - of_visitor(end - size), width = Max(of_visitor(near.columns.size()), 1);
-      const int p = of_visitor(near.rows.begin) + own / width, q = of_visitor(near.columns.begin) + own % width;
+      const auto [v, p, q] = near[number];
       A down[kMaxHeight] = {}, across[kWidth] = {};
       if (number < total) {
         const Planes& pooled = params_.geometry.pooled;
