@@ -2,6 +2,7 @@
 // formula for JAX to differentiate.
 #pragma once
 
+#include "csrc/common/unguarded.h"
 #include "csrc/detection/box.h"
 #include "csrc/detection/regions.h"
 
@@ -14,7 +15,7 @@ struct Vector2 {
   JO_HOST_DEVICE Vector2 operator-(Vector2 other) const { return {x - other.x, y - other.y}; }
   JO_HOST_DEVICE Vector2 operator+(Vector2 other) const { return {x + other.x, y + other.y}; }
   JO_HOST_DEVICE A Cross(Vector2 other) const { return x * other.y - y * other.x; }
-  JO_HOST_DEVICE A Length() const { return std::sqrt(x * x + y * y); }
+  JO_HOST_DEVICE A Length() const { return UnguardedRoot(x * x + y * y); }
 };
 
 template <typename A>
@@ -53,7 +54,7 @@ struct Quad {
   // How many of `width` columns keep its shape on `rows` rows.
   JO_HOST_DEVICE int ColumnsFor(int rows, int width) const {
     const A across = (p0 - p1).Length() + (p2 - p3).Length(), down = (p1 - p2).Length() + (p3 - p0).Length();
-    const A steps = std::round(across * (rows - 1) / down);
+    const A steps = std::round(UnguardedQuotient(across * (rows - 1), down));
     return steps < width ? static_cast<int>(steps) + 1 : width;
   }
 };
@@ -67,15 +68,17 @@ struct Homography {
   JO_HOST_DEVICE static Homography Onto(const Quad<A>& quad, int rows, int columns) {
     const Vector2<A> p0 = quad.p0, p1 = quad.p1, p3 = quad.p3;
     const Vector2<A> e = p1 - quad.p2, f = p3 - quad.p2, s = p0 - p1 + quad.p2 - p3;
-    const A a = s.Cross(f) / e.Cross(f), b = e.Cross(s) / e.Cross(f), across = columns - 1, down = rows - 1;
-    return {{{(p1.x - p0.x + a * p1.x) / across, (p3.x - p0.x + b * p3.x) / down, p0.x},
-             {(p1.y - p0.y + a * p1.y) / across, (p3.y - p0.y + b * p3.y) / down, p0.y},
-             {a / across, b / down, 1}}};
+    const A a = s.Cross(f) / e.Cross(f), b = e.Cross(s) / e.Cross(f);
+    const auto across = [&](A whole) { return UnguardedQuotient<A>(whole, columns - 1); };
+    const auto down = [&](A whole) { return UnguardedQuotient<A>(whole, rows - 1); };
+    return {{{across(p1.x - p0.x + a * p1.x), down(p3.x - p0.x + b * p3.x), p0.x},
+             {across(p1.y - p0.y + a * p1.y), down(p3.y - p0.y + b * p3.y), p0.y},
+             {across(a), down(b), 1}}};
   }
 
   JO_HOST_DEVICE A Row(int row, A p, A q) const { return m[row][0] * q + m[row][1] * p + m[row][2]; }
   JO_HOST_DEVICE Vector2<A> operator()(A p, A q) const {
-    return {Row(0, p, q) / Row(2, p, q), Row(1, p, q) / Row(2, p, q)};
+    return {UnguardedQuotient(Row(0, p, q), Row(2, p, q)), UnguardedQuotient(Row(1, p, q), Row(2, p, q))};
   }
 };
 

@@ -1,9 +1,9 @@
 // roi_perspective_transform on the GPU, and the gradient for its points, which samples with differentiated weights.
 // Strategy: a block takes a run of points. A thread places each, and groups of lanes then take the channels of one
 //   point after another. Channels first, a group is one lane, so neighbours read along a row.
-// Bound: memory. More loads in flight, thinner threads and taking points in squares gain nothing, and prefetching the
-//   quads and a guess at the first blocks' pixels gains 2%. Loads marked as streaming cost a tenth where quads overlap.
-//   An early (programmatic) launch has no effect under XLA.
+// Bound: memory, as long as the chain of instructions before a block's first load stays short. More loads in flight,
+//   thinner threads, bulk stores and other orders of the points gain nothing. Prefetching each point's pixels costs a
+//   seventh, and loads marked as streaming a tenth. An early (programmatic) launch has no effect under XLA.
 // Determinism: one thread sums each value, and a point's slope is summed in a fixed order.
 #include "csrc/common/channels.cuh"
 #include "csrc/common/divisor.h"
@@ -16,7 +16,7 @@ namespace {
 constexpr int kThreads = 128;
 
 struct Plan {
-  Divisor lanes, quads;
+  Divisor lanes, quads, columns;
   LongDivisor bins;
   int64_t all;  // points, of every quad and batch item
   int points;   // a block
@@ -30,11 +30,11 @@ struct Plan {
 struct Place {
   int item, quad, flat_quad, bin, row, column;
 
-  __device__ Place(const Plan& plan, const Planes& pooled) {
+  __device__ explicit Place(const Plan& plan) {
     int64_t number = Min(plan.Number(threadIdx.x), plan.all - 1);
     bin = plan.bins.Take(number);
     item = flat_quad = number, quad = plan.quads.Take(item);
-    row = static_cast<unsigned>(bin) / pooled.width, column = bin - row * pooled.width;
+    row = bin, column = plan.columns.Take(row);
   }
 };
 
@@ -51,10 +51,9 @@ class Run {
                       int64_t pooled) {
     const Planes& map = params.geometry.maps[0];
     const int64_t pixel = point.y.pixel * map.width + point.x.pixel;
-    const int64_t first = params.maps.levels[0].offset(place.item) + map.Offset(image) + pixel * map.pixel_stride();
+    const T* first = params.maps.Image(params.geometry, place.item, 0, image) + pixel * map.pixel_stride();
     weights_[threadIdx.x] = {{point.Weight(0), point.Weight(1), point.Weight(2), point.Weight(3)}};
-    offsets_[threadIdx.x] = {first * int64_t{sizeof(T)},
-                             pooled + int64_t{place.bin} * params.geometry.pooled.pixel_stride()};
+    offsets_[threadIdx.x] = {first, pooled + int64_t{place.bin} * params.geometry.pooled.pixel_stride()};
   }
 
   // After a barrier, calls `use(channels, point, offset, sample)` on all threads together, each with its share of the
@@ -62,22 +61,21 @@ class Run {
   template <typename Params, typename F>
   __device__ void ForEachPoint(const Params& params, const Plan& plan, F use) const {
     const Planes& map = params.geometry.maps[0];
-    const int64_t across = int64_t{map.pixel_stride()} * sizeof(T), down = across * map.width;
     int group = threadIdx.x;
     const int lane = plan.lanes.Take(group), groups = plan.lanes.Quotient(kThreads);
     __syncthreads();
     for (int slice = 0; slice < plan.slices; ++slice) {
       const C channels(slice, lane, plan.lanes.value(), map.channels);
-      const typename C::Reader reader(channels, params.maps.levels[0].data, map.strides());
 #pragma unroll 1
       for (int point = group; point < plan.points; point += groups) {
         const Offsets offsets = offsets_[point];
         use(channels, point, offsets.pooled, [&](A(&sums)[C::kCount]) {
           const Weights weights = weights_[point];
+          const typename C::Reader reader(channels, offsets.pixel, map.strides());
           typename C::Values values[4] = {};
 #pragma unroll
           for (int k = 0; k < 4; ++k) {
-            if (weights.of[k] != 0) values[k] = reader.AtByte(offsets.map_byte + k / 2 * down + k % 2 * across);
+            if (weights.of[k] != 0) values[k] = reader.At(k / 2 * map.width + k % 2);
           }
 #pragma unroll
           for (int i = 0; i < 4 * C::kCount; ++i)
@@ -92,7 +90,8 @@ class Run {
     A of[4];
   };
   struct alignas(16) Offsets {
-    int64_t map_byte, pooled;
+    const T* pixel;  // the first of its four
+    int64_t pooled;
   };
 
   Weights weights_[kThreads];
@@ -107,7 +106,7 @@ __global__ __launch_bounds__(kThreads,
   const Planes& pooled = params.geometry.pooled;
   const int real = plan.RealPoints();
   if (threadIdx.x < plan.points) {
-    const Place place(plan, pooled);
+    const Place place(plan);
     const auto warp = params.geometry.WarpOf(place.item, place.quad);
     const auto point = warp.At(place.row, place.column);
     run.Put(params, place, warp.image, point, pooled.Offset(place.flat_quad));
@@ -131,7 +130,7 @@ __global__ __launch_bounds__(kThreads) void SlopeKernel(const __grid_constant__ 
   __shared__ A slopes[kThreads];
   const Planes& pooled = params.geometry.pooled;
   if (threadIdx.x < plan.points) {
-    const Place place(plan, pooled);
+    const Place place(plan);
     Warp<A> warp = params.geometry.WarpOf(place.item, place.quad);
     warp.Differentiate(params.axis);
     const int64_t bins = params.pooled.offset(place.item) + pooled.Offset(place.quad);
@@ -166,6 +165,7 @@ void LaunchRuns(CudaStream stream, void (*kernel)(Params, Plan), const Params& p
   while (points * lanes > kThreads && all < enough * points) points /= 2;
   const Plan plan = {Divisor(lanes),
                      Divisor(Max(pooled.count, 1)),
+                     Divisor(pooled.width),
                      LongDivisor(pooled.pixels()),
                      all,
                      points,

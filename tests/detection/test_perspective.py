@@ -104,7 +104,7 @@ def test_output_sizes(device, rng, x64, output_size):
 
 @pytest.mark.parametrize(("channels", "layout"), [(3, "NHWC"), (7, "NCHW"), (24, "NHWC")])
 def test_quads_from_far_below_a_pixel_to_far_beyond_a_large_map(device, rng, x64, channels, layout):
-    """The GPU spreads the gradient of a large map with few channels in a way of its own."""
+    """The GPU spreads the gradient of many pixels with few channels in a way of its own."""
     features = normal(rng, 2, 130, 141, channels, dtype=float)
     options = {"corners": channels == 3, "tolerance": 1e-9, "image_index": np.arange(COUNT) % 2}
     for radius in (0.01, 0.5, 8, 60, 600):
@@ -118,6 +118,23 @@ def test_narrow_types_on_a_large_map(device, rng, dtype):
     """The quads lie near the origin, where float32 places a sample finely enough."""
     features = normal(rng, 130, 141, 3, dtype=jnp.dtype(dtype))
     check(rng, features, some_quads(rng), (9, 20), corners=False)
+
+
+@pytest.mark.parametrize(("size", "layout"), [((HEIGHT, WIDTH), "NHWC"), ((17, 1), "NCHW")])
+def test_many_small_maps(device, rng, x64, size, layout):
+    features = normal(rng, 1000, *size, 5, dtype=float)
+    quads = quadrilaterals(rng, 60, height=size[0], width=size[1], dtype=float)
+    options = {"image_index": rng.choice([0, 500, 999], 60), "corners": False}
+    assert check(rng, features, quads, (11, 14), layout, **options).mask.any()
+
+
+@pytest.mark.parametrize("channels", [3, 16])
+def test_a_nan_cotangent_reaches_only_the_pixel_that_its_point_is_on(device, channels):
+    """Points are a quarter of a pixel apart, so its neighbours give weight to the pixels around."""
+    warp = partial(jo.roi_perspective_transform, quads=f32([rectangle(13, 13, 17, 17)]), output_size=17)
+    values, pull = jax.vjp(lambda features: warp(features).values, np.ones((130, 141, channels), np.float32))
+    (gradient,) = pull(jnp.ones_like(values).at[0, 8, 12, 1].set(nan))
+    assert np.argwhere(np.isnan(gradient)).tolist() == [[15, 16, 1]]
 
 
 def test_the_gradient_misses_no_sample_of_an_awkward_quad_in_float32(device, rng):
@@ -217,6 +234,14 @@ def test_the_matrix_sends_the_corners_to_the_quad(device, rng, x64):
     assert_close((points[:, :2] / points[:, 2:]).swapaxes(1, 2), quads, 1e-12)
 
 
+@pytest.mark.parametrize("size", [1e-12, 1e-3, 1, 1e4])
+def test_each_step_of_the_matrix_is_rounded_correctly(device, rng, size):
+    """So both platforms place a point alike."""
+    quads = some_quads(rng, 2000) * np.float32(size)
+    got = jo.roi_perspective_transform(np.ones((1, 1, 1), np.float32), quads, (12, 50)).matrix
+    assert_same(got, oracle.float32_matrices(quads, (12, 50)))
+
+
 def test_a_narrow_quad_fills_only_its_columns(device, rng, x64):
     """Three rows high, so the width counts steps. Halves round up, at least 2 columns fill, and 7 at the most."""
     quads = [rectangle(1.1, 1.25, 1.1, 4.25) + rectangle(0, 0, width, 0) for width in (0.1, 2.4, 4, 6, 11)]
@@ -293,8 +318,9 @@ def test_the_gradient_sums_in_float32_and_repeats(device, rng):
 
     quads, ones = f32([rectangle(1, 1, 2, 2)] * 4096), np.ones((4096, 2, 2, 1), np.float16)
     assert gradient(np.ones((4, 4, 1), np.float16), quads, ones)[1, 1, 0] == 4096
-    arrays = np.ones((4, 4, 8), np.float32), quadrilaterals(rng, 4096, height=4, width=4), normal(rng, 4096, 2, 2, 8)
-    assert len({np.asarray(gradient(*arrays)).tobytes() for _ in range(10)}) == 1
+    quads, cotangent = quadrilaterals(rng, 4096, height=4, width=4), normal(rng, 4096, 2, 2, 8)
+    for features in np.ones((4, 4, 8), np.float32), np.ones((130, 141, 8), np.float32):
+        assert len({np.asarray(gradient(features, quads, cotangent)).tobytes() for _ in range(10)}) == 1
 
 
 def test_the_mask_and_matrix_are_made_only_if_used(device, rng):

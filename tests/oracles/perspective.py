@@ -32,6 +32,16 @@ def _matrix(p, nh, nw):
     return np.stack([across / (nw - 1), down / (nh - 1), np.append(p[0], 1)], -1)
 
 
+def float32_matrices(quads, output_size):
+    """The one oracle that rounds as the kernels must: to float32, at each step. No quad may be void."""
+    (h, w), matrices = output_size, []
+    for p in quads:
+        top, right, bottom, left = np.sqrt(((p - np.roll(p, -1, 0)) ** 2).sum(1))
+        nw = math.floor(float((top + bottom) * (h - 1) / (right + left)) + 0.5) + 1
+        matrices.append(_matrix(p, h, max(min(nw, w), 2)))
+    return np.array(matrices, np.float32)
+
+
 def _neighbours(x, size):
     x = np.where(x.real < 0, 0, np.where(x.real > size - 1, size - 1, x))
     low = np.floor(x.real).astype(int)
