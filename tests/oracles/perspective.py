@@ -19,9 +19,9 @@ def _is_void(p):
     return not ((turns > 0).all() or (turns < 0).all())
 
 
-def _columns(p, h, w, keep_aspect):
-    top, right, bottom, left = (math.dist(p[n], p[(n + 1) % 4]) for n in range(4))
-    nw = math.floor((top + bottom) * (max(h, 2) - 1) / (right + left) + 0.5) + 1 if keep_aspect else w
+def _columns(sides, h, w, keep_aspect):
+    top, right, bottom, left = sides
+    nw = math.floor(float((top + bottom) * (max(h, 2) - 1) / (right + left)) + 0.5) + 1 if keep_aspect else w
     return max(min(nw, w), 2)
 
 
@@ -36,9 +36,8 @@ def float32_matrices(quads, output_size):
     """The one oracle that rounds as the kernels must: to float32, at each step. No quad may be void."""
     (h, w), matrices = output_size, []
     for p in quads:
-        top, right, bottom, left = np.sqrt(((p - np.roll(p, -1, 0)) ** 2).sum(1))
-        nw = math.floor(float((top + bottom) * (h - 1) / (right + left)) + 0.5) + 1
-        matrices.append(_matrix(p, h, max(min(nw, w), 2)))
+        sides = np.sqrt(((p - np.roll(p, -1, 0)) ** 2).sum(1))
+        matrices.append(_matrix(p, h, _columns(sides, h, w, keep_aspect=True)))
     return np.array(matrices, np.float32)
 
 
@@ -57,7 +56,8 @@ def _warps(shape, quads, output_size, spatial_scale=1.0, keep_aspect=True, image
         image = 0 if image_index is None else int(image_index[r])
         if _is_void(p.real) or not 0 <= image < images:
             continue
-        nw = _columns(p.real, h, w, keep_aspect)
+        sides = [math.dist(p[n].real, p[(n + 1) % 4].real) for n in range(4)]
+        nw = _columns(sides, h, w, keep_aspect)
         matrix = _matrix(p, max(h, 2), nw)
         row, column = np.indices((h, w))
         points = np.stack([column, row, np.ones((h, w))], -1) @ matrix.T
