@@ -29,11 +29,7 @@ class PointRun {
       for (int i = 0; i < length; ++i) rows_[n + i] = p, columns_[n + i] = q + i;
       n += length;
     }
-    if (warp.x_motion.moves || warp.y_motion.moves) {
-      for (int n = 0; n < count_; ++n) Put(n, warp.At(rows_[n], columns_[n]));
-    } else {
-      PlaceStill(warp);
-    }
+    Place(warp);
   }
 
   int size() const { return count_; }
@@ -104,8 +100,16 @@ class PointRun {
   }
 
  private:
+  struct Samples {
+    int pixel[kPointRun];
+    A near[kPointRun], far[kPointRun];
+
+    void Put(int n, Sample<A> sample) { pixel[n] = sample.pixel, near[n] = sample.near, far[n] = sample.far; }
+    Sample<A> operator[](int n) const { return {pixel[n], near[n], far[n]}; }
+  };
+
   // What `Warp::At` gives, in steps without branches.
-  void PlaceStill(const Warp<A> warp) {
+  void Place(const Warp<A> warp) {
     const int count = count_;
     A xs[kPointRun], ys[kPointRun];
     for (int n = 0; n < count; ++n) {
@@ -113,17 +117,25 @@ class PointRun {
       const bool sampled = (columns_[n] < warp.columns) & IsWithin(at, warp.bounds);
       sampled_[n] = sampled, xs[n] = sampled ? at.x : 0, ys[n] = sampled ? at.y : 0;
     }
+    Samples y, x;
+    PlaceAxis(warp.y_motion, ys, warp.map_height, warp.bins_across, y);
+    PlaceAxis(warp.x_motion, xs, warp.map_width, warp.bins_across, x);
     for (int n = 0; n < count; ++n) {
-      const Sample<A> y = Sample<A>::At(ys[n], warp.map_height, sampled_[n]),
-                      x = Sample<A>::At(xs[n], warp.map_width, 1);
-      Put(n, {bool(sampled_[n]), y, x});
+      const typename Warp<A>::Point point = {bool(sampled_[n]), y[n], x[n]};
+      pixels_[n] = point.y.pixel * warp.map_width + point.x.pixel;
+      for (int k = 0; k < 4; ++k) weights_[k][n] = point.Weight(k);
     }
   }
 
-  void Put(int n, const typename Warp<A>::Point& point) {
-    pixels_[n] = point.y.pixel * map_width_ + point.x.pixel;
-    for (int k = 0; k < 4; ++k) weights_[k][n] = point.Weight(k);
-    sampled_[n] = point.sampled;
+  void PlaceAxis(const typename Warp<A>::Motion motion, const A* at, int size, int bins_across, Samples& to) const {
+    const int count = count_;
+    if (!motion.moves) {
+      for (int n = 0; n < count; ++n) to.Put(n, Sample<A>::At(at[n], size, sampled_[n]));
+      return;
+    }
+    A rates[kPointRun];
+    for (int n = 0; n < count; ++n) rates[n] = motion.rates ? motion.rates[rows_[n] * bins_across + columns_[n]] : A(1);
+    for (int n = 0; n < count; ++n) to.Put(n, Sample<A>::Moving(at[n], size, sampled_[n] ? rates[n] : A(0)));
   }
 
   const int count_, map_width_;

@@ -9,6 +9,8 @@
 namespace jo {
 
 inline constexpr int kLargestBlock = 64;
+// A vector loop over fewer sums than this keeps them in memory, where plain steps keep them in registers.
+inline constexpr int kSmallestVector = 4;
 
 // Covers [0, count) with calls `body(first, size)`, whose sizes are compile-time constants, so that each
 // body becomes a few vector instructions with its sums in registers.
@@ -65,7 +67,9 @@ void AddScaled(const T* from, Wide<T> weight, int64_t count, Wide<T>* to) {
 
 template <typename Isa, typename T, typename A, int kCount>
 void AddWidened(Isa isa, const T* from, A weight, A (&sums)[kCount]) {
-  if constexpr (std::is_same_v<T, Float16>) {
+  if constexpr (kCount < kSmallestVector) {
+    for (int i = 0; i < kCount; ++i) sums[i] += weight * Widen(from[i]);
+  } else if constexpr (std::is_same_v<T, Float16>) {
     float widened[kCount];
     WidenBlock(isa, from, widened);
     AddScaled(widened, weight, kCount, sums);
