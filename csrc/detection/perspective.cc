@@ -80,7 +80,7 @@ void WarpQuads(const CpuThreads& threads, const WarpParams<T>& params) {
     }
     run.ReadPixels(isa, map, image, [&](int point, int64_t channel, const auto& sums) {
       T* to = out + point * step + channel * stride;
-      if (std::size(sums) >= kSmallestVector && stride == 1) return NarrowRun(sums, std::size(sums), to);
+      if (stride == 1) return NarrowRun(sums, std::size(sums), to);
       for (size_t i = 0; i < std::size(sums); ++i) to[i * stride] = Narrow<T>(sums[i]);
     });
   });

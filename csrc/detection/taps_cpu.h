@@ -9,8 +9,6 @@
 namespace jo {
 
 inline constexpr int kLargestBlock = 64;
-// A vector loop over fewer sums than this keeps them in memory, where plain steps keep them in registers.
-inline constexpr int kSmallestVector = 4;
 
 // Covers [0, count) with calls `body(first, size)`, whose sizes are compile-time constants, so that each
 // body becomes a few vector instructions with its sums in registers.
@@ -37,6 +35,18 @@ void ForEachRowBlock(int rows, int64_t count, F body) {
   for (int row = 0; row < rows; ++row) ForEachBlock(count, [&](int64_t first, auto size) { body(row, first, size); });
 }
 
+// Calls `body(i)` for each i in [0, count). A vector loop over very few values keeps them in memory, where plain steps
+// keep them in registers.
+template <typename F>
+void ForEachLane(int64_t count, F body) {
+  if (count < 4) {
+    for (int64_t i = 0; i < count; ++i) body(i);
+  } else {
+#pragma omp simd
+    for (int64_t i = 0; i < count; ++i) body(i);
+  }
+}
+
 template <typename T>
 void WidenRun(const T* from, int64_t stride, int count, Wide<T>* to) {
   if (stride == 1) {
@@ -49,8 +59,7 @@ void WidenRun(const T* from, int64_t stride, int count, Wide<T>* to) {
 
 template <typename T>
 void NarrowRun(const Wide<T>* from, int64_t count, T* to) {
-#pragma omp simd
-  for (int64_t i = 0; i < count; ++i) to[i] = Narrow<T>(from[i]);
+  ForEachLane(count, [=](int64_t i) { to[i] = Narrow<T>(from[i]); });
 }
 
 // A weight of 0 hides any value, even an infinity or a NaN.
@@ -61,15 +70,12 @@ Wide<T> Weigh(Wide<T> weight, T value) {
 
 template <typename T>
 void AddScaled(const T* from, Wide<T> weight, int64_t count, Wide<T>* to) {
-#pragma omp simd
-  for (int64_t i = 0; i < count; ++i) to[i] += weight * Widen(from[i]);
+  ForEachLane(count, [=](int64_t i) { to[i] += weight * Widen(from[i]); });
 }
 
 template <typename Isa, typename T, typename A, int kCount>
 void AddWidened(Isa isa, const T* from, A weight, A (&sums)[kCount]) {
-  if constexpr (kCount < kSmallestVector) {
-    for (int i = 0; i < kCount; ++i) sums[i] += weight * Widen(from[i]);
-  } else if constexpr (std::is_same_v<T, Float16>) {
+  if constexpr (std::is_same_v<T, Float16>) {
     float widened[kCount];
     WidenBlock(isa, from, widened);
     AddScaled(widened, weight, kCount, sums);
