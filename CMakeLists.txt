@@ -4,16 +4,11 @@ project(jax_ops LANGUAGES CXX)
 include(cmake/platforms.cmake)
 set(JAX_OPS_JAXLIB_DIR "" CACHE PATH "A jaxlib package to take XLA's FFI headers from (default: the installed one)")
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
-execute_process(
-  COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
-  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
-find_package(nanobind CONFIG REQUIRED)
-
 # Handlers built with newer FFI headers do not load on an older jaxlib, and one such handler breaks JAX's whole
 # CPU backend. So the headers always come from the oldest supported release.
 set(jaxlib_dir "${JAX_OPS_JAXLIB_DIR}")
 if(NOT jaxlib_dir)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
   execute_process(
     COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0])"
     OUTPUT_VARIABLE jaxlib_dir OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
@@ -24,32 +19,48 @@ if(NOT oldest_jaxlib)
                       "Let pip isolate the build, or point JAX_OPS_JAXLIB_DIR at a copy of jaxlib 0.10.2.")
 endif()
 
-# One module a platform: the same handlers and registry over that platform's kernels.
-function(add_platform_module platform build)
-  set(name _${platform})
-  nanobind_add_module(${name} NOMINSIZE xla_ffi/module.cc xla_ffi/registry.cc xla_ffi/call.cc ${ARGN})
-  target_include_directories(${name} PRIVATE "${PROJECT_SOURCE_DIR}")
-  target_include_directories(${name} SYSTEM PRIVATE "${jaxlib_dir}/include")
-  target_compile_definitions(${name} PRIVATE JO_MODULE=${name} JO_BUILD="${build}")
-  jax_ops_set_platform(${name} ${platform})
-  install(TARGETS ${name} LIBRARY DESTINATION jax_ops)
+# The sampling kernels take longest to compile, so they start first and no core is left idle at the end.
+function(find_kernels result extension)
+  file(GLOB_RECURSE slowest CONFIGURE_DEPENDS csrc/sampling/*.${extension})
+  file(GLOB_RECURSE all CONFIGURE_DEPENDS csrc/*.${extension})
+  list(PREPEND all ${slowest})
+  list(REMOVE_DUPLICATES all)
+  set(${result} ${all} PARENT_SCOPE)
 endfunction()
 
-file(GLOB_RECURSE cpu_kernels CONFIGURE_DEPENDS csrc/*.cc)
-add_platform_module(cpu "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}" xla_ffi/context_cpu.cc ${cpu_kernels})
+# Each platform has one library: the same handlers and registry over that platform's kernels. The dot in the file's
+# name tells tools that walk the package that it is not a Python module.
+function(add_kernel_library platform build)
+  set(target kernels_${platform})
+  add_library(${target} MODULE ${ARGN} xla_ffi/registry.cc xla_ffi/call.cc xla_ffi/exports.cc)
+  set_target_properties(${target} PROPERTIES PREFIX "" OUTPUT_NAME _kernels.${platform} SUFFIX .so)
+  target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}")
+  target_include_directories(${target} SYSTEM PRIVATE "${jaxlib_dir}/include")
+  target_compile_definitions(${target} PRIVATE JO_BUILD="${build}")
+  target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-fno-stack-protector>")
+  jax_ops_set_platform(${target} ${platform})
+  install(TARGETS ${target} LIBRARY DESTINATION jax_ops)
+endfunction()
+
+# The registry only reads arguments, and takes half as long to compile like this.
+set_source_files_properties(xla_ffi/registry.cc PROPERTIES COMPILE_OPTIONS "$<$<CONFIG:Release>:-O1>")
+
+find_kernels(cpu_kernels cc)
+add_kernel_library(cpu "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}" ${cpu_kernels} xla_ffi/context_cpu.cc)
 
 jax_ops_enable_cuda()
 if(jax_ops_has_cuda)
-  file(GLOB_RECURSE cuda_kernels CONFIGURE_DEPENDS csrc/*.cu)
-  add_platform_module(cuda "CUDA ${CMAKE_CUDA_COMPILER_VERSION} for ${jax_ops_architectures}" xla_ffi/cublas.cu ${cuda_kernels})
+  find_kernels(cuda_kernels cu)
+  add_kernel_library(cuda "CUDA ${CMAKE_CUDA_COMPILER_VERSION} for ${jax_ops_architectures}" ${cuda_kernels} xla_ffi/cublas.cu)
 endif()
 
 # The kit for outside ops. Its few .cc files ship as source, so that each library is built by one compiler.
-set(kit jax_ops/include)
-install(DIRECTORY cmake DESTINATION jax_ops)
-install(DIRECTORY csrc/common DESTINATION ${kit}/csrc)
-install(DIRECTORY csrc/elementwise DESTINATION ${kit}/csrc REGEX "/(arithmetic|cast|gradient)[^/]*$" EXCLUDE)
-install(DIRECTORY xla_ffi DESTINATION ${kit}
-  REGEX "/(detection|layers|strided|arithmetic.h|cast.h|jax_ops.h|module.cc|registry.cc)$" EXCLUDE)
-install(FILES xla_ffi/extend/jax_ops.h DESTINATION ${kit})
-install(DIRECTORY "${jaxlib_dir}/include/xla/ffi/api" DESTINATION ${kit}/xla/ffi)
+set(CMAKE_INSTALL_MESSAGE NEVER)
+include(cmake/kit_files.cmake)
+foreach(file IN LISTS kit_files)
+  cmake_path(GET file PARENT_PATH folder)
+  install(FILES ${file} DESTINATION jax_ops/include/${folder})
+endforeach()
+install(FILES xla_ffi/extend/jax_ops.h DESTINATION jax_ops/include)
+install(DIRECTORY "${jaxlib_dir}/include/xla/ffi/api" DESTINATION jax_ops/include/xla/ffi)
+install(FILES cmake/jax_opsConfig.cmake cmake/platforms.cmake DESTINATION jax_ops/cmake)

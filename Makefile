@@ -12,7 +12,11 @@ JAXLIB := $(abspath $(VENV))/oldest-jaxlib
 IN_PLACE := --no-build-isolation --no-deps --config-settings=build-dir=build \
 	--config-settings=cmake.define.JAX_OPS_JAXLIB_DIR=$(JAXLIB)/jaxlib
 NATIVE_SOURCES = $(shell find csrc xla_ffi benchmarks examples tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
-PYTEST_ON_ALL_CORES := --numprocesses=auto --maxprocesses=8
+PYTEST_ON_ALL_CORES := --numprocesses=auto --maxprocesses=8 --dist=worksteal
+# The tests of all that uses JAX's internals, and the contract suite on one case for each kind of rule that an op can have.
+DEPENDS_ON_JAX := tests/core tests/programs tests/collectives tests/release tests/extend/test_define.py \
+	tests/strided/test_view_transformations.py tests/test_contract.py jax_ops README.md docs \
+	-k 'not test_contract or cast-stochastic or multiply-windows or nms-plain or roi_align-plain or row_conv or take_valid or resnet_unit-training'
 RUN_NOTEBOOKS := $(BIN)/jupyter nbconvert --execute --ExecutePreprocessor.record_timing=False notebooks/*.ipynb
 export PATH := $(BIN):$(PATH)
 
@@ -22,12 +26,15 @@ DRIVER := $(shell command -v $(or $(CUDACXX),nvcc) >/dev/null && \
 	nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -m1 -o '^[0-9][0-9]*')
 JAX := jax$(if $(DRIVER),[cuda$(shell [ $(DRIVER) -ge 580 ] && echo 13 || echo 12)])
 
-.PHONY: demo detect resnet train test test-versions test-oldest test-newest test-wheel test-install test-large \
-	test-notebooks test-peers bench peers paddle lint format docs notebooks sanitize sanitize-cpu build sdist dist clean
+# A checkout's own builds compile no CUDA that the machine cannot run. Naming an architecture asks for it anyway.
+LOCAL := CMAKE_ARGS="-DJAX_OPS_CUDA=$(if $(DRIVER)$(CMAKE_CUDA_ARCHITECTURES),AUTO,OFF) $$CMAKE_ARGS"
+
+.PHONY: demo detect resnet train test test-versions test-oldest test-newest test-wheel test-jax test-install test-large \
+	test-notebooks test-peers record bench peers paddle lint format docs notebooks sanitize sanitize-cpu build sdist dist clean
 .NOTPARALLEL:
 
 demo: build $(VENV)/.demo
-	$(BIN)/python examples/find_coins.py $(if $(IMAGE),"$(IMAGE)") $(ARGS)
+	$(BIN)/python -m examples.find_coins $(if $(IMAGE),"$(IMAGE)") $(ARGS)
 
 detect: build $(VENV)/.detect
 	$(BIN)/python -m examples.detect_tiles $(if $(IMAGE),"$(IMAGE)") $(ARGS)
@@ -40,26 +47,31 @@ train: build $(VENV)/.train
 	$(BIN)/python -m examples.faster_rcnn.train $(ARGS)
 
 test: build $(VENV)/.test
-	$(BIN)/python -m pytest $(PYTEST_ON_ALL_CORES) $(ARGS)
+	$(LOCAL) $(BIN)/python -m pytest $(PYTEST_ON_ALL_CORES) $(ARGS)
 
 # A missing Python is reported at once, not after the first suite.
 test-versions:
 	@.ci/python 3.11 && .ci/python 3.12
 	$(MAKE) test-oldest test-newest
 
-test-oldest: dist-3.11
-	.ci/install "$$(.ci/python 3.11)" dist/*-cp311-*.whl '$(JAX)==$(OLDEST_JAX)' .ci/suite $(PYTEST_ON_ALL_CORES) $(ARGS)
+test-oldest test-newest: export JAX_DISABLE_MOST_OPTIMIZATIONS = 0
 
-# The first line shows that the same wheel serves the oldest JAX.
-test-newest: dist-3.12
-	.ci/install "$$(.ci/python 3.12)" dist/*-cp312-*.whl 'jax==$(OLDEST_JAX)'
-	.ci/install "$$(.ci/python 3.12)" dist/*-cp312-*.whl '$(JAX)==$(NEWEST_JAX)' .ci/suite $(PYTEST_ON_ALL_CORES) $(ARGS)
+test-oldest: dist
+	.ci/install "$$(.ci/python 3.11)" dist/*.whl '$(JAX)==$(OLDEST_JAX)' .ci/suite $(PYTEST_ON_ALL_CORES) $(ARGS)
+
+test-newest: dist
+	.ci/install "$$(.ci/python 3.12)" dist/*.whl '$(JAX)==$(NEWEST_JAX)' .ci/suite $(PYTEST_ON_ALL_CORES) $(ARGS)
+
+# The wheel of `test-wheel`, under another Python and the newest JAX, in the tests that depend on JAX.
+test-jax: test-wheel
+	CUDACXX=none .ci/install "$$(.ci/python 3.12)" build/wheel/*.whl '$(JAX)==$(NEWEST_JAX)' \
+		.ci/suite $(PYTEST_ON_ALL_CORES) $(DEPENDS_ON_JAX) $(ARGS)
 
 test-wheel: build $(VENV)/.test
 	rm -rf build/wheel
-	$(PIP) wheel --quiet --wheel-dir build/wheel $(IN_PLACE) .
+	$(LOCAL) $(PIP) wheel --quiet --wheel-dir build/wheel $(IN_PLACE) .
 	.ci/install $(BIN)/python build/wheel/*.whl jax
-	.ci/outside build/wheel/*.whl $(BIN)/python
+	$(LOCAL) .ci/outside build/wheel/*.whl $(BIN)/python
 
 # The wheel is built from the sdist, with nvcc if there is one. CUDACXX=none hides it from the other two.
 test-install: dist
@@ -72,10 +84,15 @@ test-large: build $(VENV)/.test
 	$(BIN)/python -m pytest -m large $(ARGS)
 
 test-notebooks: build $(VENV)/.notebooks
-	$(RUN_NOTEBOOKS) --to notebook --output-dir out/notebooks
+	$(LOCAL) $(RUN_NOTEBOOKS) --to notebook --output-dir out/notebooks
 
 test-peers: build $(VENV)/.test peers paddle
 	$(BIN)/python -m pytest -m peers -rfEs tests/peers --paddle-envs=$(VENV) $(ARGS)
+
+# With the oldest JAX, since a saved program must open on every later one.
+record: build $(VENV)/.test
+	@$(BIN)/python -c 'import jax, sys; sys.exit(jax.__version__ != "$(OLDEST_JAX)" and "This needs JAX $(OLDEST_JAX), as Python 3.11 gets.")'
+	$(BIN)/python -m tests.record
 
 bench: build $(VENV)/.demo
 	$(BIN)/python -m benchmarks $(ROWS) $(ARGS)
@@ -99,7 +116,7 @@ docs: $(VENV)/.docs
 	$(BIN)/mkdocs build --strict --site-dir out/site
 
 notebooks: build $(VENV)/.notebooks
-	$(RUN_NOTEBOOKS) --inplace
+	$(LOCAL) $(RUN_NOTEBOOKS) --inplace
 
 # Each array gets an allocation of its own: in JAX's usual pool, an overrun would land in a neighbour unseen.
 sanitize: build
@@ -111,10 +128,9 @@ sanitize: build
 sanitize-cpu: build $(VENV)/.test
 	tests/sanitize_cpu.sh $(BIN)/python $(JAXLIB)/jaxlib
 
-# An editable install without build isolation, so that rebuilds are incremental.
+# An editable install without build isolation, so that rebuilds are incremental. It is verbose to show its progress.
 build: $(VENV)/.build $(VENV)/.runtime-$(or $(DRIVER),cpu) $(JAXLIB)
-	@echo "Building jax_ops. With nvcc, the first build takes a few minutes."
-	@$(PIP) install --quiet $(IN_PLACE) --editable .
+	@$(LOCAL) $(PIP) install --verbose $(IN_PLACE) --editable .
 	@$(BIN)/python -m jax_ops
 
 sdist: $(VENV)/.dist
@@ -124,9 +140,6 @@ sdist: $(VENV)/.dist
 # Wheels are built from the sdist and in isolation, as pip would for a user.
 dist: sdist
 	$(PIP) wheel --quiet --no-deps --wheel-dir dist dist/*.tar.gz
-
-dist-%: sdist
-	python=$$(.ci/python $*) && $(PIP) --python "$$python" wheel --quiet --no-deps --wheel-dir dist dist/*.tar.gz
 
 clean:
 	rm -rf $(VENV) build dist out
@@ -138,7 +151,7 @@ $(VENV)/.venv:
 	@touch $@
 
 $(VENV)/.runtime-%: pyproject.toml | $(VENV)/.venv
-	$(PIP) install --quiet '$(JAX)>=$(OLDEST_JAX)' flatbuffers
+	$(PIP) install --quiet --no-compile '$(JAX)>=$(OLDEST_JAX)' flatbuffers
 	@touch $@
 
 # Only for its FFI headers, whichever JAX the environment runs.
@@ -146,7 +159,7 @@ $(JAXLIB): | $(VENV)/.venv
 	$(PIP) install --quiet --no-deps --no-compile --target $@ jaxlib==$(OLDEST_JAX)
 
 $(addprefix $(VENV)/.,build demo detect train test lint peers notebooks docs dist): $(VENV)/.%: pyproject.toml | $(VENV)/.venv
-	$(PIP) install --quiet --group $*
+	$(PIP) install --quiet --no-compile --group $*
 	@touch $@
 
 # Each PaddlePaddle has an environment of its own, as neither runs on every Python that JAX does. Without a suitable

@@ -1,8 +1,15 @@
 """Set-up shared by the tests and by the examples in docstrings and docs."""
 
+import gc
 import os
+from importlib.metadata import version
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # several test processes share one GPU
+
+# Nearly all of a test's time is XLA's compiling, which these cut to a third. Only JAX 0.10 has the second setting.
+# They do not touch our kernels, and `make test-versions` runs without them.
+if os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1") == "1" and version("jaxlib").startswith("0.10."):
+    os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {os.environ.get('XLA_FLAGS', '')}"
 
 import hypothesis
 import jax
@@ -34,6 +41,31 @@ def pytest_addoption(parser):
 def pytest_report_header():
     where = f"the CPU and {jax.devices()[0].device_kind}" if "gpu" in PLATFORMS else "the CPU only: JAX sees no GPU"
     return f"jax {jax.__version__}, running on {where}"
+
+
+def _group(item):
+    """Tests of one file, and in the contract suite those of one case, share compiled code."""
+    case = item.callspec.params.get("case") if hasattr(item, "callspec") else None
+    return item.path, case.name if item.path.name == "test_contract.py" and case else ""
+
+
+def pytest_itemcollected(item):
+    if "gpu" in getattr(item, "fixturenames", ()):
+        item.extra_keyword_matches.add("gpu")  # so that `-k gpu` selects every test that is for the GPU
+
+
+def pytest_collection_modifyitems(items):
+    files = {path: place for place, path in enumerate(dict.fromkeys(item.path for item in items))}
+    items.sort(key=lambda item: (files[item.path], _group(item)))
+    gc.freeze()  # tracing makes so many objects that the collector would keep walking all the imported ones
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item, nextitem):
+    """JAX keeps all that it has compiled, which would grow to several gigabytes in each process."""
+    if nextitem and _group(nextitem) != _group(item):
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(params=PLATFORMS)

@@ -3,7 +3,7 @@ site_name: jax_ops
 site_dir: out/site
 use_directory_urls: false
 hooks: [docs_site/pages.py, docs_site/reference.py, docs_site/offline.py]
-watch: [README.md, docs_site, examples, jax_ops, notebooks]
+watch: [README.md, CHANGELOG.md, docs_site, examples, jax_ops, notebooks]
 
 nav:
   - Start: README.md
@@ -34,6 +34,7 @@ nav:
       - docs/speed.md
       - GPU: docs/speed/gpu.md
       - CPU: docs/speed/cpu.md
+  - Changelog: CHANGELOG.md
   - Working on jax_ops:
       - docs/building.md
       - docs/architecture.md

@@ -1,1 +1,1 @@
-"""Speed beside torchvision and plain JAX. Run with `make bench`."""
+"""Speed beside torchvision and plain JAX. `README.md` in this folder says how to run it and to publish its figures."""

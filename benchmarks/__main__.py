@@ -1,4 +1,4 @@
-"""Times jax_ops beside torchvision and plain JAX on JAX's default device, and writes a table and a chart."""
+"""Times jax_ops beside torchvision and plain JAX on JAX's default device, and judges each row against its target."""
 
 import argparse
 import os
@@ -6,39 +6,52 @@ from pathlib import Path
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch needs room on the same GPU
 
-from benchmarks import harness, report
-from benchmarks.rows import GROUPS
+from benchmarks import harness, publish, report
+from benchmarks.catalogue import GROUPS, PUBLISHED, ROWS
+from benchmarks.contest import has_torch, on_gpu
+from benchmarks.record import Record, setting
+
+
+def _start(folder: Path, resume: bool) -> Record:
+    fresh = Record("gpu" if on_gpu() else "cpu", setting())
+    path = folder / f"{fresh.device}.json"
+    if not (resume and path.exists()):
+        return fresh
+    earlier = Record.load(path)
+    if earlier.setting != fresh.setting:
+        raise SystemExit(f"Cannot resume {path}: it is from {earlier.setting}, and this is {fresh.setting}.")
+    return earlier
 
 
 def main() -> None:
-    rows = {row.name: row for group in GROUPS.values() for row in group}
-    choices = {"all": list(rows.values())} | GROUPS | {name: [row] for name, row in rows.items()}
+    choices = {"published": PUBLISHED, "all": list(ROWS.values())} | GROUPS | {x: [row] for x, row in ROWS.items()}
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("rows", nargs="*", default=["targets"], help=f"any of: {', '.join(choices)}")
+    parser.add_argument("rows", nargs="*", default=["published"], help=f"any of: {', '.join(choices)}")
     parser.add_argument("--out", type=Path, default=Path("out/benchmarks"), help="the folder to write to")
+    parser.add_argument("--resume", action="store_true", help="keep the rows that the folder has, and time the others")
     args = parser.parse_args()
     if unknown := [name for name in args.rows if name not in choices]:
         parser.error(f"no row or group is named {', '.join(unknown)}. Choose from: {', '.join(choices)}")
 
-    print(report.setting())
-    if not harness.has_torch():
+    record = _start(args.out, args.resume)
+    print(record.setting)
+    if not has_torch():
         print("torch is not installed for this device, so it is left out. `make peers` installs it.")
-    measurements: dict[str, harness.Measurement] = {}
     asked = [row for name in args.rows for row in choices[name]]
-    if not harness.on_gpu() and (left_out := [row.name for row in asked if row.gpu_only]):
+    if not on_gpu() and (left_out := [row.name for row in asked if row.gpu_only]):
         print(f"Left out, as they are for a GPU: {', '.join(left_out)}")
         asked = [row for row in asked if not row.gpu_only]
-    print(f"\n{report.HEADER}")
-    folder = args.out / "partial"  # a run that stops early must not replace a whole table
-    try:
-        for name in (name for row in asked for name in (row.like, row.name)):
-            if name is not None and name not in measurements:
-                measurements[name] = harness.measure(rows[name])
-                print(report.line(measurements[name], measurements), flush=True)
-        folder = args.out
-    finally:
-        if measurements:
-            print("\nWrote", *report.write(folder, measurements))
+    names = dict.fromkeys(name for row in asked for name in (row.like, row.name) if name is not None)
+
+    print(f"Times are in microseconds a call.\n\n{report.HEADER}")
+    for name in names:
+        if name not in record.rows:
+            record.rows[name] = harness.measure(ROWS[name])
+            record.save(args.out)
+        print(report.line(ROWS[name], record), flush=True)
+    missed = [name for name in names if not report.judge(ROWS[name], record).holds]
+    print(f"\nMissed: {', '.join(missed) or 'none'}")
+    print("Wrote", record.save(args.out), *publish.write_page(record, args.out))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ The network is the example's shallow one, freshly initialised, with 5 levels, 3 
 import argparse
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -17,7 +18,12 @@ import numpy as np
 from jax import Array
 
 import jax_ops as jo
-from benchmarks import peers_jax, workloads
+from benchmarks import workloads
+from benchmarks.contest import over_images
+from benchmarks.detection.heads import proposals
+from benchmarks.detection.targets import match, rpn_targets, sample
+from benchmarks.sampling.bilinear import in_float32
+from benchmarks.sampling.roi_align import multiscale
 from examples.faster_rcnn.model import Detector
 from examples.faster_rcnn.scenes import Scenes
 from examples.faster_rcnn.step import LOSSES, initial_state, train_step
@@ -32,31 +38,42 @@ class PlainOps:
     @staticmethod
     def rpn_target_assign(anchors: Any, gt_boxes: Array, image_size: Any, *, key: Array, gt_valid: Array) -> Any:
         keys = jax.random.split(key, len(gt_boxes))
-        return jax.vmap(partial(peers_jax.rpn_target_assign, jnp.concatenate(anchors)))(gt_boxes, keys, gt_valid)
+        return jax.vmap(partial(rpn_targets.rpn_target_assign, jnp.concatenate(anchors)))(gt_boxes, keys, gt_valid)
 
     @staticmethod
     def generate_proposals(deltas: Any, scores: Any, anchors: Any, image_size: Any, **limits: int) -> Any:
         if limits != {"pre_nms_top_k": 2000, "max_output": 1000}:
             raise ValueError(f"the plain proposals keep 1,000 of 2,000 a level, got {limits}")
-        propose = partial(peers_jax.proposals, anchors=anchors, image_size=image_size)
-        boxes, best = jax.vmap(propose)(*jax.lax.stop_gradient((deltas, scores)))
-        return SimpleNamespace(boxes=boxes, valid=best > -np.inf)
+        propose = partial(proposals.proposals, anchors=anchors, image_size=image_size, **proposals.forms()[0])
+        boxes, levels, _ = over_images(propose)(*jax.lax.stop_gradient((deltas, scores)))
+        return SimpleNamespace(boxes=boxes, valid=levels >= 0)
 
     @staticmethod
     def match_boxes(boxes: Array, gt_boxes: Array, *, valid: Array, gt_valid: Array, **options: Any) -> Any:
-        return jax.vmap(partial(peers_jax.match_boxes, **options))(boxes, gt_boxes, valid, gt_valid)
+        return jax.vmap(partial(match.match_boxes, **options))(boxes, gt_boxes, valid, gt_valid)
 
     @staticmethod
     def sample_matches(matches: Any, *, key: Array, **options: Any) -> Any:
         keys = jax.random.split(key, len(matches.status))
-        return jax.vmap(partial(peers_jax.sample_matches, **options))(matches, keys)
+        return jax.vmap(partial(sample.sample_matches, **options))(matches, keys)
 
     @staticmethod
     def multiscale_roi_align(
         features: Any, rois: Array, bins: int, *, spatial_scales: Any, sampling_ratio: int, **options: Any
     ) -> Array:
-        pool = partial(peers_jax.multiscale_roi_align, bins=bins, scales=spatial_scales, ratio=sampling_ratio)
-        return jax.vmap(partial(pool, **options))(features, rois)
+        pool = partial(
+            multiscale.multiscale_roi_align, bins=bins, scales=spatial_scales, ratio=sampling_ratio, **options
+        )
+        forward = over_images(partial(pool, pyramid=multiscale.selected_level))
+        backward = over_images(in_float32(partial(pool, pyramid=multiscale.joined_levels)))
+
+        # The fastest form of the values is not the one with the fastest gradient. The rois are constants here.
+        def pull_back(inputs: tuple[Any, Array], cotangent: Array) -> tuple[Any, None]:
+            return jax.vjp(backward, *inputs)[1](cotangent)[0], None
+
+        both = jax.custom_vjp(forward)
+        both.defvjp(lambda *inputs: (forward(*inputs), inputs), pull_back)
+        return both(features, rois)
 
 
 def coco_detector(width: int, dtype: str) -> Detector:
@@ -91,8 +108,12 @@ def main() -> None:
     print(f"{args.batch} images of {workloads.HEIGHT} x {workloads.WIDTH}, {args.width} channels of {args.dtype}.")
     print(f"Losses are {', '.join(LOSSES)}. They differ a little, as each version draws its own samples.\n")
     print("| Ops | Step, ms | Scratch, GB | Losses |\n| --- | ---: | ---: | --- |", flush=True)
-    for name, ops in (("jax_ops", jo), ("plain JAX", PlainOps)):
-        step = train_step.lower(model, SCHEDULE, state, scenes, ops).compile()
+    with ThreadPoolExecutor() as pool:
+        compiling = [
+            pool.submit(train_step.lower(model, SCHEDULE, state, scenes, ops).compile) for ops in (jo, PlainOps)
+        ]
+    for name, compiled in zip(("jax_ops", "plain JAX"), compiling, strict=True):
+        step = compiled.result()
         losses = ", ".join(f"{loss:.3f}" for loss in np.asarray(step(state, scenes)[1]))
         seconds = []
         for _ in range(args.repeats):

@@ -11,15 +11,16 @@ import jax
 import jax.numpy as jnp
 from feed_forward import feed_forward, reference
 
-from benchmarks import harness, report
+from benchmarks import harness, record
+from benchmarks.contest import jax_call, on_gpu, relative_error
 from jax_ops import extend
 
 TOKENS, WIDTH, INNER = 8192, 1024, 4096
 
 
 def contest(work: str, first: Callable[..., Any], second: Callable[..., Any], *args: Any) -> None:
-    calls = [harness.jax_call(function, *args) for function in (first, second)]
-    error = harness.relative_error(*(call.answer(call.run()) for call in calls))
+    calls = [jax_call(function, *args) for function in (first, second)]
+    error = relative_error(*(call.answer(call.run()) for call in calls))
     if not error < 1e-2:
         raise SystemExit(f"{work}: the two differ by {error:.3g}")
     ours, other = harness.microseconds(calls)
@@ -35,9 +36,9 @@ def with_gradients(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def main() -> None:
-    if not harness.on_gpu():
+    if not on_gpu():
         raise SystemExit("This benchmark needs a GPU.")
-    print(f"{report.setting()}\n\n| Work | With the kit, µs | The other, µs | Ratio |\n|---|--:|--:|--:|")
+    print(f"{record.setting()}\n\n| Work | With the kit, µs | The other, µs | Ratio |\n|---|--:|--:|--:|")
     shapes = (TOKENS, WIDTH), (WIDTH, INNER), (INNER,), (INNER, WIDTH), (WIDTH,)
     scales = 1, WIDTH**-0.5, 1, INNER**-0.5, 1
     args = [jax.random.normal(jax.random.key(i), shapes[i], jnp.bfloat16) * scales[i] for i in range(5)]

@@ -10,13 +10,13 @@ import numpy as np
 
 import jax_ops as jo
 
-HEIGHT, WIDTH = 800, 1344
-STRIDE = 16  # of the feature map that regions are pooled from
+IMAGE_SIZE = HEIGHT, WIDTH = 800, 1344
+STRIDE = 16  # the stride of the feature map that regions are pooled from
 CLASSES = 80
 
 
 def noise(shape: Sequence[int], dtype: Any, seed: int = 0, scale: float = 1) -> jax.Array:
-    """Normal values, made on the device from a run of prime length, so that no two rows or pictures are alike."""
+    """Normal values, repeated on the device with a prime period, so that no two rows or images are alike."""
     real, imaginary = scale * np.random.default_rng(seed).standard_normal((2, 1_000_003), np.float32)
     return _repeat(real + 1j * imaginary if jnp.issubdtype(dtype, jnp.complexfloating) else real, tuple(shape), dtype)
 

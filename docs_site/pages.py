@@ -25,7 +25,7 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
     def add(kind: type[File], path: Path, content: str | bytes, **options: InclusionLevel) -> None:
         files.append(kind.generated(config, path.relative_to(ROOT).as_posix(), content=content, **options))
 
-    paths = [ROOT / "README.md"]
+    paths = [ROOT / "README.md", ROOT / "CHANGELOG.md"]
     for file in [file for file in files if file.src_dir == config.docs_dir]:
         files.remove(file)
         paths.append(Path(config.docs_dir, file.src_uri))

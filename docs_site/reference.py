@@ -24,6 +24,7 @@ class Entry:
     summary: str
     group: str
     guide: str | None  # its family's page
+    is_result_class: bool
 
     @property
     def path(self) -> str:
@@ -48,7 +49,9 @@ def on_config(config: MkDocsConfig) -> None:
 
     _entries.clear()
     for name, place in places.items():
-        _entries[name] = Entry(name, " ".join(public[name].docstring.value.split("\n\n")[0].split()), *place)
+        summary = " ".join(public[name].docstring.value.split("\n\n")[0].split())
+        decorators = [x.callable_path for x in public[name].decorators]
+        _entries[name] = Entry(name, summary, *place, "jax_ops.core.results.result_class" in decorators)
     section = next(item for item in config.nav if "API reference" in item)
     section["API reference"] = [{"All names": "api/index.md"}]
     section["API reference"] += [{title: [{x.name: x.path} for x in group]} for title, group in _groups().items()]
@@ -68,6 +71,8 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
     files.append(File.generated(config, "api/index.md", content="\n".join(index)))
     for entry in _entries.values():
         text = f"::: jax_ops.{entry.name}\n"
+        if entry.is_result_class:
+            text += "\nIt is a frozen dataclass and a pytree.\n"
         if entry.guide:
             has_section = re.search(rf"^## {entry.name}$", (ROOT / entry.guide).read_text(), re.MULTILINE)
             text += f"\nMore in [{entry.group}](../{entry.guide}{f'#{entry.name}' if has_section else ''}).\n"

@@ -67,7 +67,7 @@ def detect(model: Model, weights: detr.Weights, image: Array, threshold: float, 
 
 
 def load(path: Path | None) -> np.ndarray:
-    return skimage.data.stereo_motorcycle()[0] if path is None else photographs.read(path)
+    return skimage.data.stereo_motorcycle()[0] if path is None else skimage.util.img_as_ubyte(photographs.read(path))
 
 
 def draw(image: np.ndarray, tiles: np.ndarray, objects: list[tuple[str, float, np.ndarray]], path: Path) -> None:

@@ -1,6 +1,7 @@
-"""Finds bright round objects in a photograph, with no trained model: score boxes, suppress, refine, crop."""
+"""Finds round objects, bright or dark, with no trained model: score boxes, suppress, refine, crop."""
 
 import argparse
+import math
 import time
 from pathlib import Path
 
@@ -10,44 +11,49 @@ import numpy as np
 import skimage
 from jax import Array
 from matplotlib.figure import Figure
-from PIL import Image, ImageOps
 
 import jax_ops as jo
+from examples import photographs
 
 SIDE = 384  # images are resized to this many pixels on their longer side
-SIZES = (36, 42, 49, 57, 66)  # of candidate boxes
-MAX_COINS = 48
+SIZES = np.geomspace(14, 128, 14)  # of candidate boxes
+MAX_COINS = 256
 GRID, MARGIN = 12, 1.4  # a box is judged on GRID x GRID bins that cover MARGIN times its size
 
 
 def coin_score(image: Array, boxes: Array) -> Array:
-    """How well each box's surroundings correlate with a bright disc that just fills the box."""
+    """The share of the circle in each box that lies on an edge, with the same side brighter all the way round."""
     centres, sizes = jnp.split(jo.convert_boxes(boxes, "xyxy", "cxcywh"), 2, axis=-1)
     wider = jo.convert_boxes(jnp.hstack([centres, sizes * MARGIN]), "cxcywh", "xyxy")
-    padding = max(SIZES)  # so that the edge of the image is not taken for the edge of a coin
+    padding = SIDE // 4  # so that the edge of the image is not taken for the edge of a coin
     patches = jo.roi_align(jnp.pad(image, padding, "edge")[..., None], wider + padding, GRID, sampling_ratio=2)[..., 0]
-    patches -= patches.mean((1, 2), keepdims=True)
+    down, across = jnp.diff(patches, axis=1), jnp.diff(patches, axis=2)
+    dy, dx = down[:, :, 1:] + down[:, :, :-1], across[:, 1:] + across[:, :-1]  # where four bins meet
+    energy = dx**2 + dy**2
+    strength = jnp.sqrt(energy + 0.2 * energy.mean((1, 2), keepdims=True) + 1e-3)  # faint edges count for less
 
-    steps = (jnp.arange(GRID) + 0.5 - GRID / 2) * 2 * MARGIN / GRID
-    disc = jax.nn.sigmoid(20 * (1 - jnp.hypot(steps, steps[:, None])))
-    disc -= disc.mean()
-    return (patches * disc).sum((1, 2)) / jnp.sqrt(((patches**2).sum((1, 2)) + 0.1) * (disc**2).sum())
+    y, x = (np.mgrid[1:GRID, 1:GRID] - GRID / 2) * 2 * MARGIN / GRID
+    angle, rim = np.arctan2(y, x), np.exp(-(((np.hypot(x, y) - 1) / 0.15) ** 2))
+    cosine = (dx * np.cos(angle) + dy * np.sin(angle)) / strength
+    return jnp.abs((cosine**5 * rim).sum((1, 2))) / rim.sum()  # the power rules out the gaps between coins
 
 
 def candidates(height: int, width: int) -> Array:
-    y, x, size = jnp.meshgrid(jnp.arange(0, height, 4), jnp.arange(0, width, 4), jnp.array(SIZES))
-    return jo.convert_boxes(jnp.stack([x, y, size, size], -1).reshape(-1, 4), "cxcywh", "xyxy")
+    """Squares of each size, an eighth of that size apart."""
+    shapes = {size: (math.ceil(8 * height / size), math.ceil(8 * width / size)) for size in SIZES}
+    return jnp.vstack([jo.generate_anchors(shapes[size], size / 8, size, 1, round_sides=False) for size in SIZES])
 
 
 @jax.jit
 def find_coins(image: Array) -> tuple[Array, Array, Array]:
     """Returns boxes, crops and the number of coins; rows past that number are padding."""
     boxes = candidates(*image.shape)
-    kept = jo.nms(boxes, coin_score(image, boxes), 0.1, score_threshold=0.6, max_output=MAX_COINS)
+    kept = jo.nms(boxes, coin_score(image, boxes), 0.1, score_threshold=0.38, max_output=MAX_COINS)
     boxes = jo.take_valid(boxes, kept.indices)
 
     uphill = jax.grad(lambda boxes: coin_score(image, boxes).sum())  # through roi_align's coordinates
-    boxes = jax.lax.fori_loop(0, 30, lambda _, boxes: boxes + 20 * uphill(boxes), boxes)
+    rate = (boxes[:, 2:3] - boxes[:, :1]) ** 2 / 200  # so that a step moves each box by the same share of its size
+    boxes = jax.lax.fori_loop(0, 30, lambda _, boxes: boxes + rate * uphill(boxes), boxes)
     return boxes, jo.roi_align(image[..., None], boxes, 48)[..., 0], kept.count
 
 
@@ -55,12 +61,8 @@ def load(path: Path | None) -> np.ndarray:
     """A grey image with values from 0 to 1."""
     if path is None:
         return skimage.util.img_as_float32(skimage.data.coins())
-    try:
-        with Image.open(path) as file:
-            grey = ImageOps.exif_transpose(file).convert("F")
-    except OSError as error:
-        raise SystemExit(f"Cannot read the image {path}: {error.strerror or error}") from None
-    image = np.asarray(grey.resize([max(round(side * SIDE / max(grey.size)), 1) for side in grey.size]))
+    grey = skimage.color.rgb2gray(photographs.read(path))
+    image = skimage.transform.resize(grey, [max(round(side * SIDE / max(grey.shape)), 1) for side in grey.shape])
     return image / (image.max() or 1)
 
 
@@ -71,18 +73,18 @@ def draw(image: np.ndarray, boxes: np.ndarray, crops: np.ndarray, path: Path) ->
     for x1, y1, x2, y2 in boxes:
         left.plot([x1, x2, x2, x1, x1], [y1, y1, y2, y2, y1], color="#ffb000", linewidth=1.2)
     if len(crops):
-        grid = (-(-len(crops) // 6), 6)
+        columns = math.ceil(math.sqrt(1.5 * len(crops)))
+        grid = (math.ceil(len(crops) / columns), columns)
         right.imshow(skimage.util.montage(crops, grid_shape=grid, padding_width=2, fill=1), cmap="gray")
     left.set_title(f"nms and gradient ascent: {len(boxes)} found")
     right.set_title("roi_align crops")
     for axes in (left, right):
         axes.set_axis_off()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=100)
+    photographs.write(figure, path, dpi=100)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, prog="python -m examples.find_coins")
     parser.add_argument("image", nargs="?", type=Path, help="default: scikit-image's coins")
     parser.add_argument("--out", type=Path, default=Path("out/coins.png"), help="the picture to write")
     args = parser.parse_args()

@@ -9,15 +9,24 @@ from PIL import Image, ImageOps
 
 
 def read(path: Path) -> np.ndarray:
-    """An upright 8-bit RGB image."""
+    """An upright float32 RGB image, from 0 to 1. What is transparent is laid on white."""
     try:
-        with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
-            if image.mode.startswith("I;16"):  # Pillow would clip it to white
-                return skimage.color.gray2rgb((np.asarray(image) >> 8).astype(np.uint8))
-            return np.asarray(image.convert("RGB"))
-    except (OSError, Image.DecompressionBombError) as error:
-        raise SystemExit(f"Cannot read the image {path}: {getattr(error, 'strerror', None) or error}") from None
+        with path.open("rb") as file:  # given a path, Pillow maps a TIFF into memory and scrambles a rotated one
+            image = ImageOps.exif_transpose(Image.open(file))
+        if image.mode.startswith(("I", "F")):  # grey of more than 8 bits, which Pillow's conversion would clip
+            return skimage.color.gray2rgb(_deep_grey(np.asarray(image)))
+        on_white = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return np.asarray(on_white.convert("RGB"), np.float32) / 255
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
+        cause = getattr(error, "strerror", None) or f"{error}. Save it as an 8-bit or 16-bit PNG."
+        raise SystemExit(f"Cannot read the image {path}: {cause}") from None
+
+
+def _deep_grey(values: np.ndarray) -> np.ndarray:
+    """32 bits have no agreed white, so it is 1 or the largest value, whichever is more."""
+    if not ((values >= 0) & (values < 2**31)).all():
+        raise ValueError("some pixels are negative, NaN, or 2^31 and above")
+    return values.astype(np.float32) / (65535 if values.itemsize == 2 else max(float(values.max()), 1))
 
 
 def write(figure: Figure, path: Path, dpi: float) -> None:

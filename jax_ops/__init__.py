@@ -10,30 +10,30 @@ from jax_ops import extend
 from jax_ops.collectives import send_recv
 from jax_ops.core.library import kernels
 from jax_ops.core.options import options
-from jax_ops.detection.anchored import generate_proposals, retinanet_detection_output
-from jax_ops.detection.anchors import generate_anchors
-from jax_ops.detection.boxes import convert_boxes
-from jax_ops.detection.coder import clip_boxes, decode_boxes, encode_boxes
-from jax_ops.detection.detections import Detections
-from jax_ops.detection.iou import box_iou
-from jax_ops.detection.match import Matches, match_boxes
-from jax_ops.detection.multiclass import multiclass_nms
-from jax_ops.detection.multiscale import multiscale_roi_align
-from jax_ops.detection.nms import Selection, nms
-from jax_ops.detection.perspective import Warped, roi_perspective_transform
-from jax_ops.detection.roi_align import roi_align
-from jax_ops.detection.rpn_targets import AnchorSamples, rpn_target_assign
-from jax_ops.detection.sample import Samples, sample_matches
-from jax_ops.detection.take import take_valid
+from jax_ops.detection.boxes.anchors import generate_anchors
+from jax_ops.detection.boxes.coder import clip_boxes, decode_boxes, encode_boxes
+from jax_ops.detection.boxes.convert import convert_boxes
+from jax_ops.detection.boxes.iou import box_iou
+from jax_ops.detection.heads.anchored import generate_proposals, retinanet_detection_output
+from jax_ops.detection.heads.detections import Detections
+from jax_ops.detection.heads.multiclass import multiclass_nms
+from jax_ops.detection.nms.nms import Selection, nms
+from jax_ops.detection.nms.take import take_valid
+from jax_ops.detection.targets.match import Matches, match_boxes
+from jax_ops.detection.targets.rpn_targets import AnchorSamples, rpn_target_assign
+from jax_ops.detection.targets.sample import Samples, sample_matches
 from jax_ops.elementwise.arithmetic import add, divide, multiply, subtract
 from jax_ops.elementwise.cast import cast
 from jax_ops.layers.resnet_unit import ConvNorm, UnitOutput, resnet_unit
 from jax_ops.layers.row_conv import row_conv
 from jax_ops.programs.program import Program, export_program, load_program, run_program
+from jax_ops.sampling.perspective.perspective import Warped, roi_perspective_transform
+from jax_ops.sampling.roi_align.multiscale import multiscale_roi_align
+from jax_ops.sampling.roi_align.roi_align import roi_align
 from jax_ops.strided.functions import as_strided, as_strided_add, fold, unfold
 from jax_ops.strided.view import View, view
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AnchorSamples",

@@ -53,7 +53,7 @@ def send_recv(x: Any, axis_name: Hashable, *, source: int, target: int) -> Any:
     sender, receiver = (_renumber(rank, axes, ordered) for rank in pair)
 
     def send(path: Any, leaf: Any) -> Any:
-        array = jnp.asarray(_check.array(f"x{jax.tree_util.keystr(path)}", leaf))
+        array = jnp.asarray(_check.exact(f"x{jax.tree_util.keystr(path)}", leaf))
         if not jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
             return jax.lax.ppermute(array, ordered, [(sender, receiver)])
         return jax.random.wrap_key_data(send(path, jax.random.key_data(array)), impl=jax.random.key_impl(array))

@@ -2,7 +2,8 @@
 
 import jax
 
-from jax_ops.extend.subject import floating, floating_leaves
+from jax_ops.core.primitive import floating
+from jax_ops.extend.subject import floating_leaves
 
 
 def of_floats(function, args):

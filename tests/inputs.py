@@ -66,7 +66,7 @@ def labelled(rng, *shape, positive=0.2, negative=0.6):
 
 
 def pyramid_regions(rng, *shape, extent, smallest, dtype=np.float32):
-    """Spread evenly over the octaves from `smallest` to the image's `extent`."""
+    """Their sides are log-uniform, from `smallest` to the image's `extent`."""
     centre = rng.uniform(0, extent, (*shape, 2))
     side = np.exp(rng.uniform(np.log(smallest), np.log(extent), (*shape, 1)))
     size = side * rng.uniform(0.7, 1.4, (*shape, 2))
@@ -85,6 +85,22 @@ def quadrilaterals(rng, *shape, height, width, radius=None, dtype=np.float32):
 def normal(rng, *shape, dtype=np.float32):
     x = rng.standard_normal(shape)
     return np.asarray(x + 1j * rng.standard_normal(shape) if np.dtype(dtype).kind == "c" else x).astype(dtype)
+
+
+def normal16(rng, *shape):
+    return normal(rng, *shape, dtype=jnp.bfloat16)
+
+
+def complex_normal(rng, *shape):
+    return normal(rng, *shape, dtype=np.complex64)
+
+
+def scalar(rng, low, high):
+    return np.asarray(rng.uniform(low, high), np.float32)
+
+
+def raw_keys(rng, *shape):
+    return rng.integers(2**32, size=(*shape, 2), dtype=np.uint32)
 
 
 def sample(rng, shape, dtype):

@@ -1,6 +1,10 @@
 """The benchmark's peers do the same work as the ops that they are timed against."""
 
+import shutil
+import sys
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import jax
@@ -9,12 +13,25 @@ import numpy as np
 import pytest
 
 import jax_ops as jo
-from benchmarks import assignment, harness, layers, peers_jax, regions, report, workloads
+from benchmarks import harness, publish, report, workloads
 from benchmarks.__main__ import main
-from benchmarks.rows import GROUPS
+from benchmarks.catalogue import BENCHMARKS, GROUPS, PUBLISHED, ROWS, by_group
+from benchmarks.contest import Call
+from benchmarks.detection.boxes import iou
+from benchmarks.detection.heads.top_k import top_k, top_k_of_each
+from benchmarks.detection.targets import match, rpn_targets
+from benchmarks.record import Record
+from benchmarks.rows import Benchmark, Row, job
 from tests.inputs import assert_close, clustered_boxes
 
-ROWS = {row.name: row for group in GROUPS.values() for row in group}
+ROOT = Path(__file__).parents[1]
+measured = partial(harness.Measurement, "some boxes", elements=1000, bytes_moved=4000)
+
+
+def holds(name, figures, device="gpu"):
+    """Judges a row, given that the target row that it is compared with takes 100 microseconds."""
+    row = ROWS[name]
+    return report.judge(row, Record(device, "", {row.like: measured(100, scratch_bytes=1e6), name: figures})).holds
 
 
 def test_rows_have_their_own_names_and_are_like_a_target():
@@ -22,63 +39,144 @@ def test_rows_have_their_own_names_and_are_like_a_target():
     assert {row.like for row in ROWS.values()} <= {None, *(row.name for row in GROUPS["targets"])}
 
 
-@pytest.mark.parametrize(("microseconds", "missed"), [(7900, False), (8100, True)])
-def test_many_ground_truths_are_judged_by_the_pair(microseconds, missed):
-    measured = partial(harness.Measurement, bytes_moved=1000, scratch_bytes=0, floor=50)
-    line = report.line(measured(ROWS["match-many"], microseconds), {"match": measured(ROWS["match"], 100)})
-    assert ("missed" in line) == missed
+@pytest.mark.parametrize(
+    ("name", "bound", "figures"),
+    [
+        ("retinanet", 100, {"peers": {"torch": [9000], "jax": [2000, 700]}}),  # the fastest form of the faster peer
+        ("retinanet", 230, {"peers": {"jax": [700]}, "limits": {"an empty call": 50, "a copy": 200}}),
+        ("nms-tied", 700, {"peers": {"jax": [700]}}),
+        ("nms-apart-100k", 300, {"elements": 5000}),
+        ("cast-8", 200, {"bytes_moved": 1000}),
+        ("cast-8", 400, {"elements": 2000}),
+        ("cast-64", 400, {"bytes_moved": 8000}),
+        ("match-one", 100, {"elements": 125, "bytes_moved": 500}),
+        ("match-many", 8000, {}),
+        ("match-x10", 1100, {"scratch_bytes": 1e7}),
+    ],
+)
+def test_a_row_holds_up_to_its_bound(name, bound, figures):
+    assert holds(name, measured(0.99 * bound, **figures))
+    assert not holds(name, measured(1.01 * bound, **figures))
 
 
-def test_an_interrupted_run_keeps_its_rows_and_the_earlier_table(monkeypatch, tmp_path):
-    def run(*rows):
-        monkeypatch.setattr("sys.argv", ["benchmarks", *rows, "--out", str(tmp_path)])
+def test_scratch_may_grow_no_more_than_the_job():
+    assert not holds("match-x10", measured(900, scratch_bytes=2e7))
+
+
+def test_the_cpu_has_its_own_targets_and_no_rule_on_cliffs():
+    assert holds("retinanet", measured(100, {"jax": [210]}), "cpu")
+    assert not holds("retinanet", measured(100, {"jax": [190]}), "cpu")
+    assert holds("cast-8", measured(900), "cpu")
+
+
+def test_an_interrupted_run_keeps_its_rows_and_resumes(monkeypatch, tmp_path, capsys):
+    timed = []
+
+    def run(*options):
+        monkeypatch.setattr("sys.argv", ["benchmarks", "match", "nms-tied", "fold", "--out", str(tmp_path), *options])
         main()
 
     def measure(row):
-        if row.name == "row-conv":
+        timed.append(row.name)
+        if len(timed) == 3:
             raise KeyboardInterrupt
-        return harness.Measurement(row, 100, bytes_moved=1000, scratch_bytes=0, floor=50)
+        return measured(100, {"jax": [50]})
 
     monkeypatch.setattr(harness, "measure", measure)
-    run("match", "rpn-targets")
     with pytest.raises(KeyboardInterrupt):
-        run("multiscale", "row-conv")
+        run()
+    (figures,) = tmp_path.iterdir()
+    assert Record.load(figures).rows == dict.fromkeys(["match", "nms-tied"], measured(100, {"jax": [50]}))
 
-    (table,) = tmp_path.glob("*.md")
-    assert "`rpn-targets`" in table.read_text()
-    assert "`multiscale`" in (tmp_path / "partial" / table.name).read_text()
+    run("--resume")
+    assert timed == ["match", "nms-tied", "fold", "fold"]
+    assert "Missed: match, nms-tied, fold" in capsys.readouterr().out
+
+    replace(Record.load(figures), setting="another machine").save(tmp_path)
+    with pytest.raises(SystemExit, match="another machine"):
+        run("--resume")
+
+
+def test_publishing_gives_users_ops_and_factors_and_no_regression_rows(tmp_path):
+    readme, folder = Path(shutil.copy(ROOT / "README.md", tmp_path)), tmp_path / "docs" / "speed"
+    record = Record("gpu", "a card", dict.fromkeys(ROWS, measured(100, {"torch": [4200], "jax": [900, 50]})))
+    with pytest.raises(SystemExit, match="lacks nms-1k"):
+        publish.publish(replace(record, rows={}), tmp_path)
+
+    publish.publish(record, tmp_path)
+
+    page = (folder / "gpu.md").read_text()
+    line = "| `fold` | some boxes, step 160 | 100 | 4,200 (**42x**) | 50 (**0.50x**) |\n"
+    assert line in page
+    assert line in readme.read_text()
+    assert page.count("some boxes") == len(PUBLISHED) == len(GROUPS["targets"] + GROUPS["uses"])
+    assert list(Record.load(folder / "gpu.json").rows) == [row.name for row in PUBLISHED]
 
 
 def test_every_target_is_also_measured_at_ten_times_its_size():
     assert [row.like for row in GROUPS["tenfold"]] == [row.name for row in GROUPS["targets"]]
 
 
-@pytest.mark.parametrize(("microseconds", "scratch", "missed"), [(1000, 1e7, False), (1200, 0, True), (900, 2e7, True)])
-def test_growth_is_judged_by_time_and_scratch(microseconds, scratch, missed):
-    measured = partial(harness.Measurement, bytes_moved=1000, floor=50)
-    small = {"match": measured(ROWS["match"], 100, scratch_bytes=1e6)}
-    assert ("missed" in report.line(measured(ROWS["match-x10"], microseconds, scratch_bytes=scratch), small)) == missed
+@pytest.fixture
+def small_images(monkeypatch):
+    monkeypatch.setattr(workloads, "anchor_levels", lambda retinanet: workloads.pyramid((32, 128), 1, 4))
+    monkeypatch.setattr(workloads, "anchored_head", workloads.anchored_head.__wrapped__)
+    monkeypatch.setattr(workloads, "CLASSES", 4)
 
 
 @pytest.mark.parametrize(
-    "build",
-    [
-        partial(assignment.match, count=5),
-        partial(assignment.rpn_targets, count=5),
-        partial(assignment.sample, n=2050),
-        partial(layers.row_conv, steps=50, channels=8),
-        partial(layers.row_conv, steps=50, channels=8, gradient=True),
-        partial(layers.resnet_unit, side=32, channels=(4, 16)),
-        *(
-            partial(op, gradient=gradient, count=20, channels=2)
-            for op in (regions.multiscale, regions.perspective)
-            for gradient in (None, "features", "regions")
-        ),
-    ],
-    ids=lambda build: "-".join(map(str, [build.func.__name__, build.keywords.get("gradient", "")])),
+    "small",
+    [pytest.param(x, id=f"{module}-{x.name}") for module, benchmark in BENCHMARKS.items() for x in benchmark.checks],
 )
-def test_peers_give_our_answer(build):
-    harness.check(harness.Row("small", "", build), build(True, batch=2))
+def test_peers_give_our_answer(monkeypatch, small_images, small):
+    """Where a contest chooses its forms by device, both choices are checked on the device that is present."""
+    asked = []
+
+    def by_device(**choices):
+        asked.append(forms)
+        return choices[forms]
+
+    for name, module in list(sys.modules.items()):
+        if name.startswith("benchmarks.") and hasattr(module, "by_device"):
+            monkeypatch.setattr(module, "by_device", by_device)
+    for forms in ("gpu", "cpu"):
+        contest = small.build(True)
+        assert contest.peers["jax"]
+        if not small.with_torch:
+            contest.peers.pop("torch", None)
+        harness.check(f"{small.name} with the {forms}'s forms", contest)
+        if not asked:
+            break
+
+
+def test_every_benchmark_checks_its_peers():
+    assert BENCHMARKS
+    assert [module for module, benchmark in BENCHMARKS.items() if not benchmark.checks] == []
+
+
+def test_an_unknown_group_and_a_repeated_name_are_refused():
+    with pytest.raises(ValueError, match=r"benchmarks\.new: no group is named 'target'"):
+        by_group({"new": Benchmark({"target": []}, [])})
+    with pytest.raises(ValueError, match="several rows are named fold"):
+        by_group(BENCHMARKS | {"new": Benchmark({"others": [ROWS["fold"]]}, [])})
+
+
+def test_a_measurement_has_the_size_that_ran_and_both_limits(monkeypatch):
+    monkeypatch.setattr(harness, "microseconds", lambda calls: [call.wait(call.run()) is not None for call in calls])
+    found = harness.measure(Row("small", "", job(iou.contest, n=30, m=20)))
+    assert (found.size, found.elements, found.bytes_moved) == ("30 x 20 boxes", 800, 3200)
+    assert found.limits.keys() == {"an empty call", "a copy"}
+
+
+@pytest.mark.parametrize("lengths", [(5000, 1234), (333, 7)])
+def test_chunked_top_k_is_exact(rng, lengths):
+    lists = [rng.permutation(n).astype(np.float32) for n in lengths]
+    together = jax.jit(top_k_of_each, static_argnums=(1, 2, 3))(lists, 10, 16, 4)
+    for x, shared in zip(lists, together, strict=True):
+        best = np.argsort(-x)[:10]
+        for values, indices in (shared, jax.jit(top_k, static_argnums=(1, 2, 3))(x, 10, 16, 4)):
+            assert indices[: len(x)].tolist() == best.tolist()
+            assert values[: len(x)].tolist() == x[best].tolist()
 
 
 @pytest.mark.parametrize("objects", [0, 4])
@@ -88,7 +186,7 @@ def test_plain_targets_are_ours_with_padded_ground_truth(rng, anchors, objects):
     gt_valid = rng.permutation(6) < objects
     truths[~gt_valid] = np.nan
 
-    got = peers_jax.rpn_target_assign(jnp.asarray(boxes), jnp.asarray(truths), None, gt_valid, num_samples=32)
+    got = jax.jit(partial(rpn_targets.rpn_target_assign, num_samples=32))(boxes, truths, None, gt_valid)
 
     expected = jo.rpn_target_assign(boxes, truths, (500, 500), key=None, gt_valid=gt_valid, num_samples=32)
     assert_close(tuple(got), tuple(getattr(expected, name) for name in got._fields))
@@ -100,7 +198,7 @@ def test_plain_matches_are_ours_with_padded_proposals(rng, keep_best):
     masks = {"valid": rng.random(100) < 0.7, "gt_valid": np.arange(6) != 2}
     boxes[~masks["valid"]], truths[2] = 0, 0
 
-    got = peers_jax.match_boxes(boxes, truths, keep_best=keep_best, **masks)
+    got = jax.jit(partial(match.match_boxes, keep_best=keep_best))(boxes, truths, **masks)
 
     expected = jo.match_boxes(boxes, truths, keep_best=keep_best, **masks)
     assert_close(tuple(got), (expected.status, expected.matched, expected.iou))
@@ -108,20 +206,20 @@ def test_plain_matches_are_ours_with_padded_proposals(rng, keep_best):
 
 @pytest.mark.parametrize("heights", [(1, 2), (16, 64), (400, 800)])
 def test_lines_of_text_are_convex_and_on_the_map(heights):
-    """A void quad would cost us nothing, and a peer as much as any other."""
+    """A degenerate quad would cost us nothing, and a peer as much as any other."""
     features = jnp.ones((workloads.HEIGHT // 4, workloads.WIDTH // 4, 1))
-    warp = partial(jo.roi_perspective_transform, features, output_size=2, spatial_scale=1 / 4)
-    assert jax.vmap(warp)(workloads.text_lines(8, 64, heights)).mask.all()
+    transform = partial(jo.roi_perspective_transform, features, output_size=2, spatial_scale=1 / 4)
+    assert jax.vmap(transform)(workloads.text_lines(8, 64, heights)).mask.all()
 
 
-def test_calls_take_turns_and_a_slow_one_runs_once(monkeypatch):
+def test_calls_alternate_and_a_slow_one_runs_once(monkeypatch):
     clock, log = [0.0], []
 
     def call(name, seconds):
         def run():
             clock[0] += seconds
 
-        return harness.Call(run, lambda _: log.append(name), np.asarray)
+        return Call(run, lambda _: log.append(name), np.asarray)
 
     monkeypatch.setattr(harness, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
     times = harness.microseconds([call("a", 1e-3), call("slow", 0.5), call("b", 2e-2)])

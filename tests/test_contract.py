@@ -1,4 +1,4 @@
-"""The rules for every op, applied to each row of `contract_table.py`.
+"""The rules for every op, applied to each case of the ops' specs.
 
 A rule that outside ops obey too has its trial in `jax_ops/extend/trials.py`. The others are written here.
 """
@@ -18,12 +18,12 @@ from jax.sharding import PartitionSpec as P
 from jax.test_util import check_grads
 
 import jax_ops as jo
-from jax_ops.extend import trials
+from jax_ops.extend import derivative_trials, trials
 from jax_ops.extend.subject import Subject
 from jax_ops.extend.trials import COLLECTIVES
-from tests.contract_table import CASES
 from tests.gradients import floating_leaves, of_floats, with_gradients
 from tests.inputs import assert_close, assert_same
+from tests.specs import CASES
 
 
 @cache
@@ -50,7 +50,7 @@ class Row(Subject):
     def in_one_call(self, batch):
         return compiled(self.op)(*batch)
 
-    def compare(self, got, expected, other, *, exactly=False):
+    def compare(self, got, expected, other, *, exactly=False, only_gradients=False):
         (assert_same if exactly or self.tolerance == 0 else assert_close)(got, expected)
 
 
@@ -142,6 +142,11 @@ def test_inside_control_flow(device, row):
     trials.control_flow(row())
 
 
+@pytest.mark.parametrize("case", [case for case in CASES if case.differentiable], ids=name_of)
+def test_second_order_inside_a_loop(device, row):
+    derivative_trials.second_order_in_a_loop(row(n=3))
+
+
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 @pytest.mark.parametrize("mesh_shape", [(4,), (2, 2)], ids=str)
 def test_stays_sharded_under_jit(row, kind, mesh_shape):
@@ -172,8 +177,18 @@ def test_stays_sharded_with_a_shared_operand(case, rng, kind):
 
 @pytest.mark.parametrize("manual", [{"a", "b"}, {"a"}], ids=["whole-mesh", "one-axis"])
 def test_stays_sharded_in_shard_map(row, manual):
-    sharding = NamedSharding(cpu_mesh((2, 2), ("a", "b"), AxisType.Auto), P(*sorted(manual)))
-    trials.sharded_in_shard_map(row(), sharding, 4, 2, axis_names=manual)
+    """Both mesh axes split the batch, whether or not they are manual."""
+    sharding = NamedSharding(cpu_mesh((2, 2), ("a", "b"), AxisType.Auto), P("a", "b"))
+    trials.sharded_in_shard_map(row(), sharding, 4, 2, specs=P(*sorted(manual)), axis_names=manual)
+
+
+def test_stays_sharded_in_a_program(case, rng):
+    args, run = case.batch(rng, 4, 2), compiled(case.call)
+    program = jo.export_program(lambda *args: jax.tree.leaves(run(*args)), *args, order=0)
+    placed = jax.device_put(args, NamedSharding(cpu_mesh((2, 2), ("a", "b"), AxisType.Auto), P("a", "b")))
+    sharded = jax.jit(program).lower(*placed).compile()
+    assert not COLLECTIVES.search(sharded.as_text())
+    assert_close(sharded(*placed), jax.tree.leaves(run(*args)))
 
 
 def test_shard_map_with_a_shared_operand(case, rng):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import jax_ops as jo
-from tests.contract_table import CASES
+from tests.specs import CASES
 
 ROOT = Path(__file__).parents[1]
 NAMES = [name for name in jo.__all__ if name != "extend"] + [f"extend.{name}" for name in jo.extend.__all__]

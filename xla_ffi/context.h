@@ -1,4 +1,4 @@
-// What XLA lends a handler to run on: its stream in a CUDA module, its thread pool in a CPU module, and scratch.
+// What XLA lends a handler to run on: its stream in a CUDA library, its thread pool in a CPU library, and scratch.
 #pragma once
 
 #include <cfenv>

@@ -18,7 +18,7 @@ struct Kernel {
   XLA_FFI_Handler* handler;
 };
 
-#ifdef JO_MODULE
+#ifdef JO_BUILD
 inline constexpr std::string_view kErrorPrefix = "jax_ops.";
 #else
 inline constexpr std::string_view kErrorPrefix;
@@ -45,11 +45,11 @@ void Dispatch(const Context& context, const Call& call) {
 // A handler may join a CUDA graph, unless it derives from this. One that synchronises or allocates must.
 struct NotCapturable {};
 
-// Once for each handler.
-template <typename Handler, typename... Ts>
-Kernel Declare(std::string_view name, Types<Ts...>) {
-  const auto run = [name](XlaDevice device, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                          ffi::Dictionary attributes) {
+// Binds `dispatch` to XLA's calling convention. All handlers share one instance, as XLA's templates compile slowly.
+template <typename Device>
+const ffi::Ffi* BindHandler(std::string_view name, void (*dispatch)(const Context&, const Call&), bool capturable) {
+  const auto run = [name, dispatch](Device device, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                                    ffi::Dictionary attributes) {
     const auto fail = [&](ffi::ErrorCode code, const char* what) {
       return ffi::Error(code, std::string(kErrorPrefix).append(name).append(": ").append(what));
     };
@@ -60,7 +60,7 @@ Kernel Declare(std::string_view name, Types<Ts...>) {
       for (size_t i = 0; i < results.size(); ++i) {
         context.WillFill(call.OutputBuffer(i).untyped_data(), call.OutputBuffer(i).size_bytes());
       }
-      Dispatch<Handler, Ts...>(context, call);
+      dispatch(context, call);
       return ffi::Error::Success();
     } catch (const std::invalid_argument& error) {
       return fail(ffi::ErrorCode::kInvalidArgument, error.what());
@@ -70,11 +70,16 @@ Kernel Declare(std::string_view name, Types<Ts...>) {
       return fail(ffi::ErrorCode::kInternal, "it threw something that is not a std::exception");
     }
   };
-  static const ffi::Ffi* const bound = [&] {
-    auto binding = ffi::Ffi::Bind().Ctx<XlaContext>().RemainingArgs().RemainingRets().Attrs();
-    if (std::is_base_of_v<NotCapturable, Handler>) return binding.To(run).release();
-    return binding.To(run, {ffi::Traits::kCmdBufferCompatible}).release();
-  }();
+  auto binding = ffi::Ffi::Bind().Ctx<XlaContext>().RemainingArgs().RemainingRets().Attrs();
+  if (!capturable) return binding.To(run).release();
+  return binding.To(run, {ffi::Traits::kCmdBufferCompatible}).release();
+}
+
+// Call this only once for each handler.
+template <typename Handler, typename... Ts>
+Kernel Declare(std::string_view name, Types<Ts...>) {
+  static const ffi::Ffi* const bound =
+      BindHandler<XlaDevice>(name, Dispatch<Handler, Ts...>, !std::is_base_of_v<NotCapturable, Handler>);
   return {name, {DtypeOf<Ts>::value.name...}, [](XLA_FFI_CallFrame* frame) { return bound->Call(frame); }};
 }
 

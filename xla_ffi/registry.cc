@@ -1,16 +1,16 @@
 // Every kernel, declared once. Registration on both platforms, dtype dispatch, `jax_ops.kernels()` and the
 // error for an unsupported dtype all read this list.
-#include "xla_ffi/detection/box_iou.h"
-#include "xla_ffi/detection/head.h"
-#include "xla_ffi/detection/nms.h"
-#include "xla_ffi/detection/perspective.h"
-#include "xla_ffi/detection/roi_align.h"
-#include "xla_ffi/detection/targets.h"
+#include "xla_ffi/detection/boxes/box_iou.h"
+#include "xla_ffi/detection/heads/head.h"
+#include "xla_ffi/detection/nms/nms.h"
+#include "xla_ffi/detection/targets/targets.h"
 #include "xla_ffi/elementwise/arithmetic.h"
 #include "xla_ffi/elementwise/cast.h"
 #include "xla_ffi/kernel.h"
 #include "xla_ffi/layers/norm.h"
 #include "xla_ffi/layers/row_conv.h"
+#include "xla_ffi/sampling/perspective/perspective.h"
+#include "xla_ffi/sampling/roi_align/roi_align.h"
 #include "xla_ffi/strided/as_strided.h"
 
 namespace jo {
@@ -33,12 +33,14 @@ std::vector<Kernel> Registry() {
       Declare<MatchHandler>("match_boxes", BoxTypes()),
       Declare<SampleHandler>("sample_matches", Types<int32_t>()),
       Declare<RpnTargetsHandler>("rpn_target_assign", BoxTypes()),
-      Declare<RoiPoolHandler>("roi_align", FloatTypes()),
-      Declare<RoiSpreadHandler>("roi_align_grad_features", FloatTypes()),
-      Declare<RoiEdgesHandler>("roi_align_grad_rois", FloatTypes()),
-      Declare<WarpHandler>("roi_perspective_transform", FloatTypes()),
-      Declare<WarpSpreadHandler>("roi_perspective_transform_grad_features", FloatTypes()),
-      Declare<WarpSlopesHandler>("roi_perspective_transform_grad_quads", FloatTypes()),
+      Declare<RegionHandler<RoiAlignOp, RoiAlignParams>>("roi_align", FloatTypes()),
+      Declare<RegionHandler<RoiAlignOp, RoiGradFeaturesParams>>("roi_align_grad_features", FloatTypes()),
+      Declare<RegionHandler<RoiAlignOp, RoiGradRoisParams>>("roi_align_grad_rois", FloatTypes()),
+      Declare<RegionHandler<PerspectiveOp, PerspectiveParams>>("roi_perspective_transform", FloatTypes()),
+      Declare<RegionHandler<PerspectiveOp, PerspectiveGradFeaturesParams>>("roi_perspective_transform_grad_features",
+                                                                           FloatTypes()),
+      Declare<RegionHandler<PerspectiveOp, PerspectiveGradQuadsParams>>("roi_perspective_transform_grad_quads",
+                                                                        FloatTypes()),
       Declare<RowConvHandler<false>>("row_conv", FloatTypes()),
       Declare<RowConvHandler<true>>("row_conv_grad", FloatTypes()),
       Declare<PassHandler<MomentsPass>>("resnet_unit_moments", FloatTypes()),

@@ -33,7 +33,7 @@ class Channels {
     __device__ Wide<T> operator[](int i) const { return packs[i / kWidth][i % kWidth]; }
   };
 
-  // Reads these channels at any pixel of an array. Channels past the end read as anything.
+  // Reads these channels at any pixel of an array. Channels past the end have unspecified values.
   class Reader {
    public:
     __device__ Reader(const Channels& channels, const T* array, Strides strides)

@@ -1,4 +1,4 @@
-// Kernel launches, with CUDA's errors turned into exceptions that say what to do.
+// Kernel launches. A CUDA error becomes an exception that says what to do.
 #pragma once
 
 #include <cuda_runtime.h>

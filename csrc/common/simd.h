@@ -8,7 +8,6 @@
 #include "csrc/common/numeric.h"
 
 #if defined(__x86_64__)
-#include <immintrin.h>
 #define JO_AVX2 "avx2,f16c,fma"  // every CPU with the first has the others
 #define JO_AVX512 JO_AVX2 ",avx512f,avx512vl,avx512bw,avx512dq"
 #endif
@@ -58,14 +57,11 @@ __attribute__((target(JO_AVX2), flatten)) void RunAvx2(const F& body) {
   Call<Level::kAvx2>(body);
 }
 
-__attribute__((target(JO_AVX512))) inline void Widen16(Isa<Level::kAvx512>, const Float16* from, float* to) {
-  _mm512_storeu_ps(to, _mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from))));
-}
-
-__attribute__((target(JO_AVX2))) inline void Widen16(Isa<Level::kAvx2>, const Float16* from, float* to) {
-  for (int i = 0; i < 16; i += 8) {
-    _mm256_storeu_ps(to + i, _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i))));
-  }
+// Only processors from before AVX2 (2013) run this copy. `cold` optimises it for size, which takes about a quarter off
+// the build. It makes most kernels 1.2 to 3 times slower on those processors.
+template <typename F>
+__attribute__((cold, noinline, flatten)) void RunBaseline(const F& body) {
+  Call<Level::kBaseline>(body);
 }
 
 #endif
@@ -75,14 +71,19 @@ __attribute__((target(JO_AVX2))) inline void Widen16(Isa<Level::kAvx2>, const Fl
 // Runs `body`, with all that it calls inlined and compiled for this CPU. Its loops are plain C++ that the
 // compiler vectorises. Nothing is fused or reordered, so every instruction set gives the same bits.
 // `body` may take the instruction set as an argument, to pass on to WidenBlock.
+//
+// Everything that `body` calls is compiled three times over for each caller, so keep set-up outside it. A loop that
+// several kernels share belongs in a JO_OUT_OF_LINE function with a Vectorized of its own.
 template <typename F>
 void Vectorized(const F& body) {
 #if defined(__x86_64__)
   static const simd::Level level = simd::Detect();
   if (level == simd::Level::kAvx512) return simd::RunAvx512(body);
   if (level == simd::Level::kAvx2) return simd::RunAvx2(body);
-#endif
+  simd::RunBaseline(body);
+#else
   simd::Call<simd::Level::kBaseline>(body);
+#endif
 }
 
 // Starts to fetch some bytes, which need not exist.
@@ -91,19 +92,6 @@ inline void Prefetch(const void* base, int64_t offset, int64_t bytes) {
     __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset + i), 0, 2);
     asm volatile("");  // GCC deletes a call to a function that only prefetches
   }
-}
-
-// Compilers do not find the float16 instructions by themselves.
-template <typename Isa, int kCount>
-void WidenBlock(Isa isa, const Float16* from, float (&to)[kCount]) {
-#if defined(__x86_64__)
-  if constexpr (Isa::value != simd::Level::kBaseline && kCount % 16 == 0) {
-    for (int i = 0; i < kCount; i += 16) simd::Widen16(isa, from + i, to + i);
-    return;
-  }
-#endif
-#pragma omp simd
-  for (int i = 0; i < kCount; ++i) to[i] = Widen(from[i]);
 }
 
 }  // namespace jo

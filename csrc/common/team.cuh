@@ -9,10 +9,10 @@
 
 namespace jo {
 
-// The lanes before lane `n`, for any n.
+// A mask of the lanes before lane `n`, for any n.
 __device__ inline uint32_t LowBits(int n) { return n >= kWarpSize ? kAllLanes : (1u << max(n, 0)) - 1; }
 
-// Teams are runs of `size` blocks. With `size > 1` the launch must be cooperative.
+// A team is `size` consecutive blocks. With `size > 1` the launch must be cooperative.
 class Team {
  public:
   // `arrivals` is a word of uninitialised global memory that belongs to this team.
@@ -21,7 +21,7 @@ class Team {
   __device__ int size() const { return size_; }
   __device__ int rank() const { return rank_; }
 
-  // Warps are numbered across blocks first, so that a short job spreads over all multiprocessors.
+  // Warps are numbered across blocks first, so that a short job uses all multiprocessors.
   __device__ int warp() const { return threadIdx.x / kWarpSize * size_ + rank_; }
   __device__ int warps() const { return blockDim.x / kWarpSize * size_; }
   __device__ int thread() const { return warp() * kWarpSize + threadIdx.x % kWarpSize; }

@@ -1,4 +1,4 @@
-// Matrix transposition on the CPU, in square blocks that turn inside 16-byte registers.
+// Matrix transposition on the CPU, in square blocks that are transposed inside 16-byte registers.
 #pragma once
 
 #include <utility>
@@ -15,7 +15,7 @@ Vector Interleave(Vector a, Vector b, std::integer_sequence<int, kLanes...>) {
 }
 
 template <typename T>
-void TurnBlock(const T* from, int64_t from_stride, T* to, int64_t to_stride) {
+void TransposeBlock(const T* from, int64_t from_stride, T* to, int64_t to_stride) {
   constexpr int kSide = 16 / sizeof(T);
   typedef Bits<sizeof(T)> Vector __attribute__((vector_size(16)));
   Vector rows[kSide], mixed[kSide];
@@ -48,7 +48,7 @@ void Transpose(const T* from, int64_t from_stride, int64_t rows, int64_t columns
     for (int64_t column = 0; column < columns; column += kSide) {
       for (int64_t row = strip; row < Min(strip + kLine, rows); row += kSide) {
         const int64_t i = Min(row, rows - kSide), j = Min(column, columns - kSide);
-        transpose::TurnBlock(from + i * from_stride + j, from_stride, to + j * to_stride + i, to_stride);
+        transpose::TransposeBlock(from + i * from_stride + j, from_stride, to + j * to_stride + i, to_stride);
       }
     }
   }

@@ -76,12 +76,12 @@ template <typename Walk, typename Word>
 __device__ __forceinline__ void LoadWords(const Walk& walk, const Array& array, int slot, Word (&words)[Walk::kShare]) {
   int64_t offsets[Walk::kPacks];
   if (kWidth<Word> > 1 && walk.Packed(slot)) return walk.Packs(slot, offsets), LoadPacks<1>(&array, &offsets, &words);
-  if constexpr (Walk::kTurns) {
-    if (walk.Turned(slot)) {  // packs run down the columns, and change places in registers
-      Word turned[Walk::kShare];
-      walk.TurnedPacks(slot, offsets), LoadPacks<1>(&array, &offsets, &turned);
+  if constexpr (Walk::kTransposes) {
+    if (walk.Transposed(slot)) {  // packs run down the columns, and change places in registers
+      Word columns[Walk::kShare];
+      walk.TransposedPacks(slot, offsets), LoadPacks<1>(&array, &offsets, &columns);
 #pragma unroll
-      for (int i = 0; i < Walk::kShare; ++i) words[i] = turned[i % kWidth<Word> * Walk::kPacks + i / kWidth<Word>];
+      for (int i = 0; i < Walk::kShare; ++i) words[i] = columns[i % kWidth<Word> * Walk::kPacks + i / kWidth<Word>];
       return;
     }
   }

@@ -74,7 +74,7 @@ struct CpuSummer {
   }
 
   template <typename T>
-  static void FoldTile(const Tiling& tiling, LoopTile& tile, T* sums) {
+  JO_OUT_OF_LINE static void FoldTile(const Tiling& tiling, LoopTile& tile, T* sums) {
     Vectorized([&] {
       if (tiling.sums_down) Fold(sums, std::exchange(tile.rows, 1), tile.columns);
       if (!tiling.sums_across) return;

@@ -1,4 +1,5 @@
-// A thread keeps running sums in registers while its block walks the members of a group. They are then folded: within
+// The gradients of arithmetic on the GPU.
+// A thread keeps running sums in registers while its block walks the members of a group. They are then reduced: within
 // the thread, across the warp by shuffles, and across the block through shared memory.
 #include "csrc/elementwise/gradient.h"
 #include "csrc/elementwise/walk_tiles.cuh"

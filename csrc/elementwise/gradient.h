@@ -36,6 +36,7 @@ struct Gradients {
 
   Operation operation;
   bool sums_y, both;
+  RealOperands real = {};
 
   template <typename N, typename In>
   JO_HOST_DEVICE void operator()(N count, const In& inputs, T* result, T* terms) const {
@@ -46,12 +47,13 @@ struct Gradients {
     };
     if constexpr (kDivides) {  // -g x / y^2 as two quotients, since the square may overflow
       T scaled[N::kCapacity], quotient[N::kCapacity];
-      DivideEach(count, g, y, scaled);
-      if (both || sums_y) DivideEach(count, x, y, quotient);
+      DivideEach(count, g, y, real.y, scaled);
+      if (both || sums_y) DivideEach(count, x, y, real.y, quotient);
       each([&](T* to) { Transform(count, to, [](T a) { return a; }, &scaled[0]); },
            [&](T* to) { Transform(count, to, [](T a, T b) { return -(a * b); }, &scaled[0], &quotient[0]); });
     } else if (operation == Operation::kMultiply) {
-      each([&](T* to) { MultiplyEach(count, g, y, to); }, [&](T* to) { MultiplyEach(count, g, x, to); });
+      each([&](T* to) { MultiplyEach(count, g, y, real.y, to); },
+           [&](T* to) { MultiplyEach(count, g, x, real.x, to); });
     } else {
       const bool negate = operation == Operation::kSubtract;
       each([&](T* to) { Transform(count, to, [](T a) { return a; }, g); },
@@ -99,8 +101,11 @@ void RunGradient(const Device& device, const GradientParams& params) {
     if constexpr (!std::is_integral_v<T>) {
       const auto run = [&](auto functor) { SumGradient<Summer>(device, params.loop, functor, params.scratch); };
       const bool both = arrays[kResultSlot].data != nullptr;
-      if (params.operation == Operation::kDivide) return run(Gradients<T, true>{params.operation, params.sums_y, both});
-      run(Gradients<T, false>{params.operation, params.sums_y, both});
+      const RealOperands real = RealOperands::Of(arrays[GradientParams::kX], arrays[GradientParams::kY]);
+      if (params.operation == Operation::kDivide) {
+        return run(Gradients<T, true>{params.operation, params.sums_y, both, real});
+      }
+      run(Gradients<T, false>{params.operation, params.sums_y, both, real});
     }
   });
 }

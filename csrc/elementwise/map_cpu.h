@@ -1,7 +1,7 @@
 // Runs a functor over a loop on the CPU, a tile at a time.
 //
-// A contiguous operand of the functor's own type is used in place. Any other goes through a tile in the cache: turned
-// in blocks if it is transposed, and otherwise row by row.
+// A contiguous operand of the functor's own type is used in place. Any other goes through a tile in the cache. It is
+// copied there in square blocks if it is transposed, and otherwise row by row.
 #pragma once
 
 #include "csrc/common/simd.h"

@@ -41,9 +41,9 @@ __attribute__((noinline)) void Gather(Patch from, Word* words) {
         if constexpr (std::is_same_v<Stored, Word>) {
           return Transpose(data, from.across, from.columns, from.rows, words, from.columns);
         } else {
-          Stored turned[kTileCapacity<Word>];
-          Transpose(data, from.across, from.columns, from.rows, turned, from.columns);
-          return Move(turned, 0, 1, words, 0, 1, 1, from.rows * from.columns);
+          Stored transposed[kTileCapacity<Word>];
+          Transpose(data, from.across, from.columns, from.rows, transposed, from.columns);
+          return Move(transposed, 0, 1, words, 0, 1, 1, from.rows * from.columns);
         }
       }
     }

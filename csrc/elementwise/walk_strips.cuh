@@ -13,7 +13,7 @@ namespace jo {
 template <typename T, bool kFlat, int kPacks_>
 class StripWalk {
  public:
-  static constexpr bool kTurns = false, kOneKey = kFlat;
+  static constexpr bool kTransposes = false, kOneKey = kFlat;
   static constexpr int kPacks = kPacks_, kShare = kPacks * kWidth<T>, kStrip = kLoopThreads * kShare;
   using Index = std::conditional_t<kFlat, int64_t, int>;
 

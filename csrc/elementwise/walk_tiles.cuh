@@ -1,8 +1,8 @@
 // The tiled path: a block takes a rectangle, and a thread a small one inside it.
 //
-// A transposed operand is loaded in packs that run down the columns and is turned in registers, with no shared memory
-// and no barrier. A warp then spans several rows and columns, so that both its loads and its stores fill sectors.
-// Where packs would be unaligned, a thread's elements are spread out instead, and neighbouring threads touch
+// A transposed operand is loaded in packs that run down the columns and is transposed in registers, with no shared
+// memory and no barrier. A warp then spans several rows and columns, so that both its loads and its stores fill
+// sectors. Where packs would be unaligned, a thread's elements lie apart instead, and neighbouring threads touch
 // neighbouring elements.
 #pragma once
 
@@ -29,12 +29,12 @@ struct ThreadGrid {
         !axes.transposed && axes.down.size <= packs_a_thread / 2 && axes.across.size > kLoopThreads * width;
     // Transposing 16,383^2 floats on an H100 takes 672 us with warps 16 wide and 853 with 8. With packs, a warp 8 wide
     // takes 557 us for 16,384^2, and one 16 wide 596.
-    const int turning = in_packs ? 3 : 4;
+    const int transposing_bits = in_packs ? 3 : 4;
     const int64_t packs = CeilDiv(axes.across.size, width);
-    across = Min(bits(packs), axes.transposed ? turning : 5);
+    across = Min(bits(packs), axes.transposed ? transposing_bits : 5);
     while (across > 3 && 4 * (CeilDiv(packs, 1 << across) << across) > 5 * packs) --across;  // too much overhang
     across = Max(across, kBits - bits(CeilDiv(axes.down.size, packs_a_thread)));
-    near_across = axes.transposed ? Min(across, turning) : across;
+    near_across = axes.transposed ? Min(across, transposing_bits) : across;
     near_down = Clamp(5 - near_across, 0, kBits - across);
   }
 
@@ -57,12 +57,12 @@ template <typename T, int kPacks_>
 class TileWalk {
  public:
   static constexpr int kPacks = kPacks_, kShare = kPacks * kWidth<T>;
-  static constexpr bool kTurns = kWidth<T> > 1 && kPacks % kWidth<T> == 0, kOneKey = false;
+  static constexpr bool kTransposes = kWidth<T> > 1 && kPacks % kWidth<T> == 0, kOneKey = false;
 
   struct Plan {
     ThreadGrid threads;
     Tiling tiling;
-    bool packed[kSlots] = {}, turned[kSlots] = {};
+    bool packed[kSlots] = {}, transposed[kSlots] = {};
     // Rows and columns from a thread to the next, from a pack to the next, and from an element to the next.
     int thread_down, thread_across, pack_down, pack_across, element_across;
 
@@ -72,15 +72,15 @@ class TileWalk {
                  threads.columns() * (threads.packs_in_a_row ? kShare : kWidth<T>)) {
       for (int slot = 0; slot < kSlots; ++slot) {
         packed[slot] = HasAlignedPacks(loop, slot, loop.axes.size() - 1, kWidth<T>);
-        turned[slot] = axes.transposed && kTurns && HasAlignedPacks(loop, slot, axes.down_index, kWidth<T>);
+        transposed[slot] = axes.transposed && kTransposes && HasAlignedPacks(loop, slot, axes.down_index, kWidth<T>);
       }
       if (loop.arrays.noise.key_length) packed[kKeySlot] = axes.across.strides[kKeySlot] == 0;
       const bool in_packs = InPacks(loop);
-      const bool turns = turned[0] || turned[1] || turned[2];
+      const bool any_transposed = transposed[0] || transposed[1] || transposed[2];
       for (bool& flag : packed) flag &= in_packs;
       thread_across = in_packs ? kWidth<T> : 1, element_across = in_packs ? 1 : threads.columns();
-      thread_down = turns ? kPacks : 1;
-      pack_down = threads.packs_in_a_row ? 0 : turns ? 1 : threads.rows();
+      thread_down = any_transposed ? kPacks : 1;
+      pack_down = threads.packs_in_a_row ? 0 : any_transposed ? 1 : threads.rows();
       pack_across = threads.packs_in_a_row ? threads.columns() * kWidth<T> : 0;
     }
 
@@ -104,7 +104,7 @@ class TileWalk {
 
   __device__ bool Has(int element) const { return Row(element) < tile_.rows && Column(element) < tile_.columns; }
   __device__ bool Packed(int slot) const { return plan_.packed[slot] && IsWhole(); }
-  __device__ bool Turned(int slot) const { return plan_.turned[slot] && IsWhole(); }
+  __device__ bool Transposed(int slot) const { return plan_.transposed[slot] && IsWhole(); }
 
   __device__ void Packs(int slot, int64_t (&offsets)[kPacks]) const {
     const int64_t first = Offset(slot, row_, column_), step = Stride(slot, plan_.pack_down, plan_.pack_across);
@@ -113,7 +113,7 @@ class TileWalk {
   }
 
   // Column after column.
-  __device__ void TurnedPacks(int slot, int64_t (&offsets)[kPacks]) const {
+  __device__ void TransposedPacks(int slot, int64_t (&offsets)[kPacks]) const {
     const int64_t first = Offset(slot, row_, column_), step = Stride(slot, 0, plan_.element_across);
 #pragma unroll
     for (int p = 0; p < kPacks; ++p) offsets[p] = first + p * kWidth<T> / kPacks * step + p * kWidth<T> % kPacks;

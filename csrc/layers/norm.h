@@ -68,13 +68,14 @@ struct ConstantsGradientPass : PassDefaults {
   }
 };
 
-// The gradients for the input and the residual. The offset and the slope carry what flows through the statistics.
+// The gradients for the input and the residual. The offset and the coefficient of `x - mean` carry the
+// part of the gradient that flows through the batch statistics.
 struct InputsGradientPass : PassDefaults {
-  enum { kFactor, kMean, kOffset, kSlope, kConstants };
+  enum { kFactor, kMean, kOffset, kCoefficient, kConstants };
 
   template <typename A>
   JO_HOST_DEVICE static void Apply(const A* k, A cotangent, A x, bool, bool& on, A (&out)[2]) {
-    out[1] = on ? cotangent : A(0), out[0] = out[1] * k[kFactor] + k[kOffset] + (x - k[kMean]) * k[kSlope];
+    out[1] = on ? cotangent : A(0), out[0] = out[1] * k[kFactor] + k[kOffset] + (x - k[kMean]) * k[kCoefficient];
   }
 };
 

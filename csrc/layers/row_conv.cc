@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "csrc/common/simd.h"
+#include "csrc/common/widen_cpu.h"
 
 namespace jo {
 namespace {

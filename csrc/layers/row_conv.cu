@@ -14,7 +14,7 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kSharedBytes = 32 << 10;
 
-// `kSteps` steps of `kWidth` channels. With `kWithTaps`, it also sums the kernel's gradient.
+// A thread's work: `kSteps` steps of `kWidth` channels. With `kWithTaps`, it also sums the kernel's gradient.
 template <typename T, int kWidth, int kSteps, bool kWithTaps>
 class Run {
   using A = Wide<T>;

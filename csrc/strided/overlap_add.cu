@@ -1,3 +1,4 @@
+// fold and as_strided_add on the GPU, as a gather.
 // A thread sums a few neighbouring elements of the result in registers, loading from several runs at once.
 #include "csrc/common/launch.cuh"
 #include "csrc/common/pack.cuh"
@@ -12,7 +13,7 @@ constexpr int kThreads = 256, kRuns = 2;
 template <typename T>
 constexpr int kStretch = 32 / sizeof(T);
 
-// The bits of what changes no sum: 0, or for floats -0.
+// The bits of the additive identity: 0, or for floats -0.
 template <typename Word>
 __device__ Word Neutral(Element element) {
   const uint64_t sign = element.is_integer() ? 0 : uint64_t{1} << (8 * element.part().bytes - 1);

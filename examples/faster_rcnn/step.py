@@ -73,7 +73,6 @@ def losses(model: Detector, scenes: Scenes, key: Array, ops: Any) -> Array:
     regions = jo.take_valid(boxes, sampled.indices)
     labels = jo.take_valid(scenes.labels, sampled.matched, fill=model.classes)
     targets = jo.encode_boxes(jo.take_valid(scenes.boxes, sampled.matched), regions, weights=REGION_WEIGHTS)
-    targets = jnp.where(sampled.status[..., None] == 1, targets, 0)  # the other rows encode empty boxes
     deltas, logits = _examine(model, features, regions, ops)
 
     return jnp.stack(

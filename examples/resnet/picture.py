@@ -14,8 +14,8 @@ SIDE = 224
 
 def load(path: Path | None) -> Array:
     """The middle square of a photograph, as a batch of one. The default is by Stefan van der Walt, under CC0."""
-    image = skimage.data.chelsea() if path is None else photographs.read(path)
+    image = skimage.data.chelsea().astype(np.float32) / 255 if path is None else photographs.read(path)
     height, width, _ = image.shape
     side = 0.95 * min(height, width)
     square = jo.convert_boxes(np.array([[width / 2, height / 2, side, side]], np.float32), "cxcywh", "xyxy")
-    return jo.roi_align(image.astype(np.float32) / 255, square, SIDE)
+    return jo.roi_align(image, square, SIDE)

@@ -2,8 +2,9 @@
 
 import math
 import operator
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn, cast
 
 import jax
@@ -16,6 +17,8 @@ from jax_ops.core import compat
 # Kernels count with 32 bits, and leave themselves room to step past the end.
 MAX_COUNT = 2**30
 
+_USUAL_DTYPES = "?bBhHiIlLqQefdFD"  # as NumPy's characters; these skip the slower checks
+
 
 @dataclass(frozen=True)
 class Checks:
@@ -27,12 +30,20 @@ class Checks:
         raise kind(f"{self.op}: {name} must {expected}, got {got}.{' ' if hint else ''}{hint}")
 
     def array(self, name: str, value: Any) -> Any:
-        """Something that `jax.jit` takes as one array. Data stays where it is."""
-        if isinstance(value, jax.Array):
-            return value
+        """Something that `jax.jit` takes as one array, for numbers that are used as floats. Data stays where it is.
+
+        Integers that would wrap on their way into JAX become floats here.
+        """
+        return value if isinstance(value, jax.Array) else self._for_jax(name, value, _floats_if_wide)
+
+    def exact(self, name: str, value: Any) -> Any:
+        """As `array`, for data that keeps its dtype. Integers that would wrap are refused."""
+        return value if isinstance(value, jax.Array) else self._for_jax(name, value, partial(self._unwrapped, name))
+
+    def _for_jax(self, name: str, value: Any, narrow: Callable[[Any], Any]) -> Any:
         if hasattr(value, "__jax_array__"):
             return value.__jax_array__()
-        array = value if isinstance(value, float) else self._from_host(name, value)
+        array = value if isinstance(value, float) else narrow(self._from_host(name, value, narrow))
         return jnp.asarray(array) if compat.jit_is_disabled() else array
 
     def optional(self, name: str, value: Any) -> Any:
@@ -45,47 +56,72 @@ class Checks:
                 self.fail(TypeError, name, "be static", *_describe_dynamic(leaf))
         return self._from_host(name, value)
 
-    def _from_host(self, name: str, value: Any) -> Any:
+    def _from_host(self, name: str, value: Any, narrow: Callable[[Any], Any] | None = None) -> Any:
         try:
             array = np.asarray(value)
         except jax.errors.TracerArrayConversionError:
-            return jnp.asarray(value)
+            return jnp.asarray(self._beside_tracers(name, value, narrow or partial(self._unwrapped, name)))
         except (TypeError, ValueError, RuntimeError) as error:
             hint = "If its items differ in length, pad them to the longest." * isinstance(value, list | tuple)
             self.fail(TypeError, name, "be an array", f"a {type(value).__name__} that is not one ({error})", hint)
-        if isinstance(value, int) and array.dtype == object:
-            self.fail(ValueError, name, "fit in 64 bits", value)
+        if array.dtype.char in _USUAL_DTYPES and array.dtype.isnative:
+            return array
+        if array.dtype == object and (huge := [x for x in array.flat if isinstance(x, int) and abs(x) >= 2**63]):
+            self.fail(ValueError, name, "fit in 64 bits", huge[0], "Write it as a float.")
         if array.dtype.type in (np.longdouble, np.clongdouble):
             self.fail(TypeError, name, "have a dtype that JAX has", array.dtype, "Convert it to 64 bits first.")
         if not jnp.issubdtype(array.dtype, jnp.number) and array.dtype != bool:
             self.fail(TypeError, name, "be an array of numbers", type(value).__name__)
         return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
 
+    def _beside_tracers(self, name: str, value: Any, narrow: Callable[[Any], Any]) -> Any:
+        """Nested lists that hold a traced value, with each wide integer in them made safe."""
+        if isinstance(value, list | tuple):
+            return [self._beside_tracers(name, x, narrow) for x in value]
+        if isinstance(value, jax.Array | float | complex) or (isinstance(value, int) and abs(value) < 2**31):
+            return value
+        return self._for_jax(name, value, narrow)
+
     def integers(self, name: str, value: Any) -> Any:
-        """As `array`, for integers that must keep their value."""
-        array = self.array(name, value)
+        """As `exact`, for integers only."""
+        array = self.exact(name, value)
         if isinstance(array, np.ndarray) and array.size == 0 and isinstance(value, list | tuple):
             return array.astype(np.int32)
         dtype = getattr(array, "dtype", np.dtype(float))
         if not jnp.issubdtype(dtype, jnp.integer):
             self.fail(TypeError, name, "have an integer dtype", dtype, "Convert it with .astype(jnp.int32).")
-        return self._unwrapped(name, array)
+        return array
 
     def operand(self, name: str, value: Any) -> Any:
-        """As `array`, for any dtype. A Python number stays one, so that it promotes weakly."""
+        """As `exact`, but a Python number stays one, so that it promotes weakly."""
         if type(value) in (bool, int, float, complex):
             self._unwrapped(name, self._from_host(name, value))
             return jnp.asarray(value) if compat.jit_is_disabled() else value
-        return self._unwrapped(name, self.array(name, value))
+        return self.exact(name, value)
 
     def _unwrapped(self, name: str, array: Any) -> Any:
         """Refuses 64-bit integers that would wrap on their way into JAX."""
-        if isinstance(array, np.ndarray) and array.dtype.kind in "iu":
-            kept = jax.dtypes.canonicalize_dtype(array.dtype)
-            if kept != array.dtype and (array.astype(kept) != array).any():
-                span = f"values from {array.min()} to {array.max()}"
-                self.fail(ValueError, name, f"fit in {kept} while jax_enable_x64 is off", span)
+        if _would_wrap(array):
+            kept, span = jax.dtypes.canonicalize_dtype(array.dtype), f"values from {array.min()} to {array.max()}"
+            self.fail(ValueError, name, f"fit in {kept} while jax_enable_x64 is off", span)
         return array
+
+    def converted(self, name: str, value: Any, dtype: np.dtype[Any]) -> Any:
+        """As `array`, for numbers on their way to an integer `dtype`. Integers that are too large for it are refused.
+
+        A negative one may still stand for the unsigned integer with the same bits.
+        """
+        bits = 8 * dtype.itemsize
+
+        def narrow(array: Any) -> Any:
+            if not isinstance(array, np.ndarray) or array.dtype.kind not in "iu":
+                return array
+            for number in array.ravel().tolist():
+                if not -(2 ** (bits - 1)) <= number < 2 ** (bits - (dtype.kind == "i")):
+                    self.fail(ValueError, name, f"fit in {dtype}", number)
+            return array.astype(dtype)
+
+        return value if isinstance(value, jax.Array) else self._for_jax(name, value, narrow)
 
     def float_dtype(self, **arrays: Array) -> np.dtype[Any]:
         """The type of box arithmetic: float64 if one of these real arrays is, else float32."""
@@ -171,6 +207,8 @@ class Checks:
     def integer_tuple(self, name: str, values: Any, *, minimum: int | None = None) -> tuple[int, ...]:
         """Static integers of any size. One alone stands for a tuple of one."""
         several = isinstance(values, Sequence) or getattr(values, "ndim", 0) > 0
+        if several and isinstance(values, jax.Array):  # under `jit`, indexing it would give traced values
+            values = self.concrete(name, values)
         entries = values if several else [values]
         return tuple(self.integer(f"each entry of {name}", x, minimum=minimum, limit=math.inf) for x in entries)
 
@@ -205,6 +243,21 @@ class Checks:
         if not isinstance(value, str) or value not in options:
             self.fail(ValueError, name, f"be one of {', '.join(map(repr, options))}", repr(value))
         return value
+
+
+def _would_wrap(array: Any) -> bool:
+    """Whether these are integers on the host, of which JAX would wrap one as it narrows them."""
+    if not (isinstance(array, np.ndarray) and array.itemsize == 8 and array.dtype.kind in "iu"):
+        return False
+    # One cheap pass settles the usual case.
+    if 0 <= (array.item() if array.size == 1 else np.bitwise_or.reduce(array, None)) < 2**31:
+        return False
+    kept = np.iinfo(jax.dtypes.canonicalize_dtype(array.dtype))
+    return bool(array.min() < kept.min or array.max() > kept.max)
+
+
+def _floats_if_wide(array: Any) -> Any:
+    return array.astype(np.float64) if _would_wrap(array) else array
 
 
 def as_int32(x: Array) -> Array:

@@ -1,9 +1,11 @@
-"""Loads the compiled modules and registers their kernels with XLA."""
+"""Loads the compiled libraries and registers their kernels with XLA."""
 
-import importlib
+import ctypes
 import itertools
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NoReturn
 
 import jax
@@ -71,6 +73,7 @@ def register_outside(name: str, handlers: _Handlers, replace: bool) -> str:
     if kernel not in _outside:
         for platform, (address, _) in handlers.items():
             jax.ffi.register_ffi_target(target(kernel), jax.ffi.pycapsule(address), platform=PLATFORMS[platform])
+        jax.ffi.register_ffi_target_as_batch_partitionable(target(kernel))
         _outside[kernel] = handlers
     return kernel
 
@@ -87,6 +90,10 @@ def named_in(code: bytes) -> list[str]:
 def target(op: str) -> str:
     """The name of an op's custom call."""
     return f"jax_ops_{op}"
+
+
+def is_target(name: str) -> bool:
+    return name.startswith(target(""))
 
 
 def describe(platform: str) -> str:
@@ -125,12 +132,33 @@ def check_loaded(op: str, kernel: str, platform: str) -> None:
         raise RuntimeError(f"{op}: jax_ops has no kernels for {platform}. {_failures[platform]} Or {_USE_THE_CPU}")
 
 
+def path_of(platform: str) -> Path:
+    """Finds our library for a platform. An editable install keeps it in another folder than the Python files."""
+    name = f"_kernels.{platform}.so"
+    for folder in sys.modules["jax_ops"].__path__:
+        if (path := Path(folder, name)).is_file():
+            return path.absolute()
+    raise FileNotFoundError(f"jax_ops has no {name}")
+
+
+def read_registry(library: ctypes.CDLL) -> Iterator[tuple[str, tuple[str, ...], int]]:
+    """Yields the name, the dtypes and the handler's address of each kernel, through `xla_ffi/exports.cc`."""
+    entry, text = library.jax_ops_kernel_v1, ctypes.c_char_p()
+    entry.restype = ctypes.c_void_p
+    for number in itertools.count():
+        if (address := entry(number, ctypes.byref(text))) is None:
+            return
+        name, *dtypes = (text.value or b"").decode().split(" ")
+        yield name, tuple(dtypes), address
+
+
 def _load(platform: str) -> None:
-    module = importlib.import_module(f"jax_ops._{platform}")
-    _builds[platform] = module.build
-    for op, (dtypes, handler) in module.registry().items():
-        jax.ffi.register_ffi_target(target(op), handler, platform=PLATFORMS[platform])
-        _kernels[op, platform] = Kernel(op, platform, tuple(dtypes))
+    library = ctypes.CDLL(str(path_of(platform)))
+    library.jax_ops_build.restype = ctypes.c_char_p
+    _builds[platform] = library.jax_ops_build().decode()
+    for op, dtypes, address in read_registry(library):
+        jax.ffi.register_ffi_target(target(op), jax.ffi.pycapsule(address), platform=PLATFORMS[platform])
+        _kernels[op, platform] = Kernel(op, platform, dtypes)
 
 
 _kernels: dict[tuple[str, str], Kernel] = {}
@@ -140,15 +168,22 @@ _failures: dict[str, str] = {}
 
 try:
     _load("cpu")
-except ModuleNotFoundError as error:
+except FileNotFoundError as error:
     raise ImportError(
         "jax_ops has no compiled kernels here. In a checkout, run `make build` and use .venv/bin/python; "
         "after `pip install`, start Python outside the checkout."
     ) from error
+except OSError as error:
+    raise ImportError(
+        f"jax_ops' CPU library failed to load ({error}): reinstall it from source on this machine."
+    ) from error
+
+for _name in names():
+    jax.ffi.register_ffi_target_as_batch_partitionable(target(_name))
 
 try:
     _load("cuda")
-except ModuleNotFoundError:
+except FileNotFoundError:
     _failures["cuda"] = "It was built without CUDA: put nvcc on the PATH and reinstall it from source."
-except ImportError as error:
-    _failures["cuda"] = f"Its CUDA module failed to load ({error}): reinstall it from source on this machine."
+except OSError as error:
+    _failures["cuda"] = f"Its CUDA library failed to load ({error}): reinstall it from source on this machine."

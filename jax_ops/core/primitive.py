@@ -1,46 +1,33 @@
 """The primitive factory: from core ranks and a shape rule to a kernel that works under every JAX transformation.
 
-An operand's shape is `(*batch, *core)`. All operands of a bound primitive have the same number of batch axes, and
-one of size 1 is shared: the kernel reads it with stride 0. So `vmap` only ever adds an axis.
+This file has the derivatives. Shapes, `vmap` and lowering are in batched.py.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
-from jax.core import ShapedArray
 from jax.custom_derivatives import SymbolicZero
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad
 
-from jax_ops.core import compat, library, sharding
-from jax_ops.core.checks import Checks
-from jax_ops.core.limits import Sizes
-from jax_ops.core.sharding import Shard, Summed
+from jax_ops.core import compat
+from jax_ops.core.batched import BatchedPrimitive, Summed, broadcast_like
 
 
 @dataclass(frozen=True)
 class Linear:
-    """Stands, in a transpose rule, for an operand whose cotangent is wanted."""
+    """Stands, in a `transpose` or `vjp` rule, for an operand whose cotangent is wanted."""
 
     core: ShapeDtypeStruct
     shared: tuple[int, ...]  # batch axes on which it has size 1
 
 
-def leaving_out(*names: str) -> Callable[..., Sequence[Array]]:
-    """The `lower` rule that passes every parameter but these on as an attribute."""
-
-    def lower(call: Callable[..., Sequence[Array]], *operands: Any, shard: Shard, **params: Any) -> Sequence[Array]:
-        return call(*operands, **{name: value for name, value in params.items() if name not in names})
-
-    return lower
-
-
-class Op:
+class Op(BatchedPrimitive):
     """A registered kernel as a JAX primitive.
 
     Call it with positional operands, `None` for an optional one left out, and hashable keyword parameters. It returns
@@ -53,20 +40,26 @@ class Op:
         core_ranks: Each operand's rank without batch axes.
         flat: Whether each core is one axis, which the kernel lets a buffer leave out if its size is 1. It is then left
             out, because XLA's CPU backend in JAX 0.10 copies a 16-bit array to give it such an axis.
-        extras: A parameter that asks for the results after the first. It is turned off where none of them is used.
+        extras: A parameter that asks for the results after the first. It is set to false where none of them is used.
         out_shapes: `(*core shapes, **params) -> core shapes of the results`, all as `ShapeDtypeStruct`s.
         workspace: `(*core shapes, **params) -> bytes` of scratch for each batch item.
         limits: `(Sizes, *core shapes, **params)`, which refuses sizes that only this kernel cannot count. The factory
             checks those that hold for every kernel of ours.
-        lower: `(call, *operands, shard=, **params) -> call(*operands, **attributes)`, traced for each device's
-            `Shard` of the work. By default, the parameters are the attributes. `call` also takes `scratch_bytes=`,
-            for scratch that is not per batch item.
+        lower: `(call, *operands, platform=, **params) -> call(*operands, **attributes)`. By default, the parameters
+            are the attributes. `call` also takes `scratch_bytes=`, for scratch that is not per batch item.
         composed: `(*operands, summed=, **params) -> results`, for an op with no kernel. It is a function of other
             primitives that is one only for the sake of its rules.
         jvp: `(operands, tangents, summed=, **params) -> tangents of the results`, with `None` for zero. An op with
             only integer results needs none.
         transpose: `(cotangents, operands, **params) -> cotangents` of the operands that are a `Linear`, in order, with
             `None` for zero. The factory sums each over any of that operand's shared axes that the rule has not.
+        vjp: `(cotangents, operands, wanted, **params) -> cotangents` as from `transpose`, for a backward kernel that
+            makes several gradients in one pass. `wanted` has a `Linear` or `None` for each operand, and an integer
+            result's cotangent is `None`. It needs a `jvp`, which gives forward mode and the higher orders.
+        residuals: `(operands, tangents, **params) -> (operands, tangents)`, which are what `jvp` and `vjp` then get.
+            An operand that it replaces with `None` is not kept for the backward pass, and is `None` in `out_shapes`.
+        multilinear: Whether the op is linear in each floating operand by itself. A lone tangent then takes its
+            operand's place in another call, so `jvp` and `vjp` serve only where there are several.
     """
 
     def __init__(
@@ -84,144 +77,53 @@ class Op:
         composed: Callable[..., Sequence[Array]] | None = None,
         jvp: Callable[..., Sequence[Array | None]] | None = None,
         transpose: Callable[..., Sequence[Array | None]] | None = None,
+        vjp: Callable[..., Sequence[Array | None]] | None = None,
+        residuals: Callable[..., tuple[Sequence[Any], Sequence[Any]]] | None = None,
+        multilinear: bool = False,
     ) -> None:
-        self.name, self._kernel = name, kernel or name
-        self._core_ranks, self._flat, self._limits = tuple(core_ranks), flat, limits
-        self._out_shapes, self._workspace, self._composed = out_shapes, workspace, composed
-        self._lower = lower or leaving_out()
+        super().__init__(name, kernel, core_ranks, out_shapes, flat, extras, workspace, limits, lower, composed)
         self._jvp_rule, self._transpose_rule = jvp, transpose
-
-        self._primitive = compat.new_primitive(library.target(self._kernel))
-        self._primitive.def_abstract_eval(self._abstract_eval)
-        mlir.register_lowering(self._primitive, self._refuse)
-        for platform in library.PLATFORMS:
-            mlir.register_lowering(self._primitive, partial(self._lowering, platform), platform=platform)
-        batching.primitive_batchers[self._primitive] = self._batch
+        self._residuals, self._multilinear = residuals, multilinear
         ad.primitive_jvps[self._primitive] = self._jvp
-        if extras:
-            compat.drop_unused_extras(self._primitive, extras)
         if transpose is not None:
             ad.primitive_transposes[self._primitive] = self._transpose
-
-    def __call__(self, *operands: Array | None, summed: Summed = (), **params: Any) -> list[Array]:
-        absent = tuple(i for i, x in enumerate(operands) if x is None)
-        given = [(x, x.ndim - rank) for x, rank in zip(operands, self._core_ranks, strict=True) if x is not None]
-        batch_rank = max(rank for _, rank in given)
-        arrays = compat.vary_alike([jax.lax.expand_dims(x, range(batch_rank - rank)) for x, rank in given])
-        return list(self._primitive.bind(*arrays, absent=absent, summed=summed, **params))
-
-    def _with_gaps(self, values: Sequence[Any], absent: tuple[int, ...]) -> list[Any]:
-        rest = iter(values)
-        return [None if i in absent else next(rest) for i in range(len(self._core_ranks))]
-
-    def _batch_rank(self, first_operand: Any) -> int:
-        """Operand 0 is never optional."""
-        return len(first_operand.shape) - self._core_ranks[0]
-
-    def _split(self, arrays: Sequence[Any], absent: tuple[int, ...]) -> tuple[tuple[int, ...], list[Any]]:
-        """The batch shape, and each operand's core shape."""
-        rank = self._batch_rank(arrays[0])
-        batch = jnp.broadcast_shapes(*(x.shape[:rank] for x in arrays))
-        return batch, self._with_gaps([ShapeDtypeStruct(x.shape[rank:], x.dtype) for x in arrays], absent)
-
-    def _results(
-        self, arrays: Sequence[Any], absent: tuple[int, ...], summed: Summed, params: dict[str, Any]
-    ) -> list[ShapeDtypeStruct]:
-        batch, cores = self._split(arrays, absent)
-        return [
-            ShapeDtypeStruct((*(1 if axis in axes else n for axis, n in enumerate(batch)), *core.shape), core.dtype)
-            for core, axes in zip(self._out_shapes(*cores, **params), sharding.for_each_result(summed), strict=False)
-        ]
-
-    def _abstract_eval(
-        self, *avals: ShapedArray, absent: tuple[int, ...], summed: Summed, **params: Any
-    ) -> list[ShapedArray]:
-        if self._composed is None:
-            library.check_dtype(self._kernel, "operand 0", avals[0].dtype, caller=self.name)
-        results = self._results(avals, absent, summed, params)
-        if self._composed is None and not self._kernel.startswith(library.OUTSIDE):
-            self._check_limits(avals, results, absent, params)
-        spec = sharding.explicit_spec(self.name, avals, self._batch_rank(avals[0]))
-        return [
-            compat.result_aval(avals, x.shape, x.dtype, [None if i in axes else name for i, name in enumerate(spec)])
-            for x, axes in zip(results, sharding.for_each_result(summed), strict=False)
-        ]
-
-    def _check_limits(
-        self, operands: Sequence[Any], results: Sequence[Any], absent: tuple[int, ...], params: dict[str, Any]
-    ) -> None:
-        batch, cores = self._split(operands, absent)
-        sizes = Sizes(Checks(self.name), batch, [x.shape for x in operands], [x.shape for x in results])
-        if not self._flat:
-            sizes.check_items()
-            sizes.check_axes()
-        sizes.check_elements()
-        if self._limits is not None:
-            self._limits(sizes, *cores, **params)
-
-    def _run_on_one_device(
-        self, shard: Shard, *arrays: Array, absent: tuple[int, ...], summed: Summed, **params: Any
-    ) -> list[Array]:
-        batch, cores = self._split(arrays, absent)
-        results = self._results(arrays, absent, summed, params)
-        scratch = [ShapeDtypeStruct((*batch, self._workspace(*cores, **params)), np.uint8)] if self._workspace else []
-
-        def passed(shape: tuple[int, ...]) -> tuple[int, ...]:
-            return shape[:-1] if self._flat and shape[len(batch) :] == (1,) else shape
-
-        def call(*operands: Array | None, scratch_bytes: int | None = None, **attributes: Any) -> Sequence[Array]:
-            shared = [] if scratch_bytes is None else [ShapeDtypeStruct((*[1] * len(batch), scratch_bytes), np.uint8)]
-            outputs = [ShapeDtypeStruct(passed(x.shape), x.dtype) for x in results] + scratch + shared
-            found = jax.ffi.ffi_call(library.target(self._kernel), outputs)(
-                *(x.reshape(passed(x.shape)) for x in operands if x is not None),
-                batch_rank=len(batch),
-                absent=sum(1 << i for i, x in enumerate(operands) if x is None),
-                **attributes,
+        assert vjp is not None or residuals is None, f"{name}: residuals are for a vjp rule."
+        if vjp is not None:
+            assert jvp is not None, f"{name}: an op with a vjp rule also needs a jvp rule."
+            self._jvp_rule = Tangent(
+                f"{name}_tangent",
+                core_ranks=core_ranks,
+                tangent_ranks=core_ranks,
+                out_shapes=lambda *cores, **params: out_shapes(*cores[: len(core_ranks)], **params),
+                jvp=jvp,
+                vjp=vjp,
             )
-            return [x.reshape(like.shape) for x, like in zip(found, results, strict=False)]
 
-        return list(self._lower(call, *self._with_gaps(arrays, absent), shard=shard, **params))
-
-    def _refuse(self, ctx: mlir.LoweringRuleContext, *_: Any, **__: Any) -> NoReturn:
-        library.refuse_platforms(self.name, compat.lowering_platforms(ctx))
-
-    def _lowering(self, platform: str, ctx: mlir.LoweringRuleContext, *values: Any, **params: Any) -> Any:
-        if self._composed is None and not compat.is_exporting(ctx):  # a program may run where there are more kernels
-            library.check_loaded(self.name, self._kernel, platform)
-        on_shard, whole = partial(self._run_on_one_device, **params), Shard(platform)
-        run: Callable[..., Any] = partial(on_shard, whole)
-        batch_rank = self._batch_rank(ctx.avals_in[0])
-        if self._composed is not None:
-            run = partial(self._compose, ctx.avals_out, **params)
-        elif batch_rank > 0 and compat.will_be_partitioned(ctx):
-            run = sharding.over_batch_axes(on_shard, whole, ctx.avals_in, ctx.avals_out, batch_rank, params["summed"])
-        return mlir.lower_fun(run, multiple_results=True)(ctx, *values)
-
-    def _compose(self, avals: Sequence[Any], *arrays: Array, absent: tuple[int, ...], **params: Any) -> list[Array]:
-        assert self._composed is not None
-        return list(map(spread, self._composed(*self._with_gaps(arrays, absent), **params), avals))
-
-    def _batch(
-        self, arrays: Sequence[Array], axes: Sequence[int | None], *, summed: Summed, **params: Any
-    ) -> tuple[list[Array], list[int]]:
-        leading = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(arrays, axes, strict=True)]
-        summed = tuple(tuple(axis + 1 for axis in axes) for axes in summed)
-        results = self._primitive.bind(*leading, summed=summed, **params)
-        return results, [0] * len(results)
+    def tangent(self, operands: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Sequence[Any]:
+        """The tangents of the results, for another op's rule. The arguments are as `jvp` gets them."""
+        assert self._jvp_rule is not None
+        if self._multilinear and sum(map(is_floating, tangents)) == 1:
+            return self(*(t if is_floating(t) else x for x, t in zip(operands, tangents, strict=True)), **params)
+        return self._jvp_rule(operands, tangents, **params)
 
     def _jvp(
         self, arrays: Sequence[Array], tangents: Sequence[Any], *, absent: tuple[int, ...], **params: Any
     ) -> tuple[list[Array], list[Any]]:
         results = self._primitive.bind(*arrays, absent=absent, **params)
-        moved: Sequence[Array | None] = [None] * len(results)
-        if self._jvp_rule is not None:
-            nonzero = [*map(unless_zero, tangents)]
-            moved = self._jvp_rule(self._with_gaps(arrays, absent), self._with_gaps(nonzero, absent), **params)
-        elif any(jnp.issubdtype(x.dtype, jnp.inexact) for x in results):
+        operands: Sequence[Any] = self._with_gaps(arrays, absent)
+        tangents = self._with_gaps([*map(unless_zero, tangents)], absent)
+        found: Sequence[Array | None] = [None] * len(results)
+        if self._residuals is not None:
+            operands, tangents = self._residuals(operands, tangents, **params)
+            frame = _frame(tangents, results[0], self._batch_rank(arrays[0], absent))
+            found = self.tangent(operands, tangents, frame=frame, **params)
+        elif self._jvp_rule is not None:
+            found = self.tangent(operands, tangents, **params)
+        elif any(map(is_floating, results)):
             raise NotImplementedError(f"{self.name}: this op has floating results but no jvp rule.")
         return results, [
-            ad.Zero(jax.typeof(x).to_tangent_aval()) if t is None else spread(t, jax.typeof(x))
-            for x, t in zip(results, moved, strict=True)
+            ad.Zero(jax.typeof(x).to_tangent_aval()) if t is None else broadcast_like(t, jax.typeof(x))
+            for x, t in zip(results, found, strict=True)
         ]
 
     def _transpose(
@@ -231,7 +133,7 @@ class Op:
         if all(isinstance(ct, ad.Zero) for ct in cotangents):
             return [None] * len(arrays)
         avals = {i: x.aval for i, x in enumerate(arrays) if ad.is_undefined_primal(x)}
-        rank = self._batch_rank(avals.get(0, arrays[0]))
+        rank = self._batch_rank(avals.get(0, arrays[0]), absent)
         wanted = {
             i: Linear(ShapeDtypeStruct(x.shape[rank:], x.dtype), tuple(a for a in range(rank) if x.shape[a] == 1))
             for i, x in avals.items()
@@ -246,8 +148,107 @@ class Op:
             if unsummed := [axis for axis in linear.shared if result.shape[axis] != 1]:
                 wide = np.float32 if result.dtype.itemsize < 4 else None
                 result = result.sum(unsummed, wide, keepdims=True).astype(result.dtype)
-            results[i] = spread(result, avals[i])
+            results[i] = broadcast_like(result, avals[i])
         return results
+
+
+class Tangent:
+    """A linear map of tangents that runs as the formula `jvp`, and transposes to the backward pass `vjp`.
+
+    It is one primitive, so that its transpose sees all the tangents at once. `Op` makes one from its own `vjp`. Make
+    one directly for a part of a backward pass that has several stages.
+
+    Args:
+        name: The primitive's name.
+        core_ranks: Each operand's rank without batch axes.
+        tangent_ranks: Likewise for each tangent.
+        out_shapes: As in `Op`, from the core shapes of the operands and then of the tangents.
+        jvp: As in `Op`.
+        vjp: As in `Op`. `wanted` has an entry for each tangent.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        core_ranks: Sequence[int],
+        tangent_ranks: Sequence[int],
+        out_shapes: Callable[..., Sequence[ShapeDtypeStruct]],
+        jvp: Callable[..., Sequence[Array | None]],
+        vjp: Callable[..., Sequence[Array | None]],
+    ) -> None:
+        self._count, self._ranks = len(core_ranks), (*core_ranks, *tangent_ranks)
+        self._out_shapes, self._jvp, self._vjp = out_shapes, jvp, vjp
+        # Its operands are the operands, the tangents and a `_frame`. Its results are only the floating ones.
+        self._op = Op(
+            name,
+            core_ranks=(*self._ranks, 1),
+            out_shapes=lambda *cores, **params: [*filter(is_floating, out_shapes(*cores[:-1], **params))],
+            composed=self._formula,
+            jvp=differentiate(self._formula),
+            transpose=self._transpose,
+        )
+
+    def __call__(
+        self,
+        operands: Sequence[Any],
+        tangents: Sequence[Any],
+        *,
+        frame: Array | None = None,
+        summed: Summed = (),
+        **params: Any,
+    ) -> list[Any]:
+        assert not summed, f"{self._op.name}: a vjp rule cannot serve summed results."
+        results = self._results([*operands, *tangents], params)
+        if not any(map(is_floating, results)):
+            return [None] * len(results)
+        return _for_floating(results, self._op(*operands, *tangents, frame, **params))
+
+    def _results(self, arrays: Sequence[Any], params: dict[str, Any]) -> Sequence[ShapeDtypeStruct]:
+        def core(x: Any, rank: int) -> ShapeDtypeStruct:
+            return x.core if isinstance(x, Linear) else ShapeDtypeStruct(x.shape[x.ndim - rank :], x.dtype)
+
+        cores = [None if x is None else core(x, rank) for x, rank in zip(arrays, self._ranks, strict=True)]
+        return self._out_shapes(*cores, **params)
+
+    def _formula(self, *arrays: Any, summed: Summed, **params: Any) -> list[Array]:
+        found = self._jvp(arrays[: self._count], arrays[self._count : -1], summed=summed, **params)
+        pairs = zip(self._results(arrays[:-1], params), found, strict=True)
+        return [jnp.zeros(x.shape, x.dtype) if t is None else t for x, t in pairs if is_floating(x)]
+
+    def _transpose(self, cotangents: Sequence[Array], arrays: Sequence[Any], **params: Any) -> list[Array | None]:
+        *arrays, frame = arrays
+        wanted = [t if isinstance(t, Linear) else None for t in arrays[self._count :]]
+        padded = _for_floating(self._results(arrays, params), cotangents)
+        return [*self._vjp(padded, arrays[: self._count], wanted, **params), *[None] * isinstance(frame, Linear)]
+
+
+def _frame(tangents: Sequence[Any], result: Array, batch_rank: int) -> Array:
+    """An empty array with a result's batch axes and their sharding, which the residuals alone may not span.
+
+    It is made from a tangent so that it is never a residual, and stays dead code. To compile a live empty array, XLA
+    takes a step for each batch item.
+    """
+    tangent, like = next(t for t in tangents if t is not None), jax.typeof(result)
+    empty = tangent.reshape(*tangent.shape[:batch_rank], math.prod(tangent.shape[batch_rank:]))[..., :0]
+    spec = tuple(like.sharding.spec)[:batch_rank]
+    return broadcast_like(empty, compat.result_aval([like], (*like.shape[:batch_rank], 0), empty.dtype, spec))
+
+
+def _for_floating(results: Sequence[ShapeDtypeStruct], values: Sequence[Array]) -> list[Array | None]:
+    """The values in the places of the floating results, and `None` in the others."""
+    rest = iter(values)
+    return [next(rest) if is_floating(x) else None for x in results]
+
+
+def is_floating(x: Any) -> bool:
+    """Whether it can have a tangent: it is real or complex, and not an operand that was left out."""
+    return x is not None and jnp.issubdtype(x.dtype, jnp.inexact)
+
+
+def floating(arrays: Sequence[Any], first: int = 0) -> list[int]:
+    """The places, from `first` on, of the arrays that can have a tangent."""
+    return [i for i, x in enumerate(arrays) if i >= first and is_floating(x)]
 
 
 def unless_zero(tangent: Any) -> Any:
@@ -255,21 +256,15 @@ def unless_zero(tangent: Any) -> Any:
     return None if isinstance(tangent, ad.Zero | SymbolicZero) else tangent
 
 
-def spread(x: Array, aval: Any) -> Array:
-    """Broadcasts what a rule gave along the batch axes that none of its terms spans."""
-    if x.shape == aval.shape:
-        return x
-    return jnp.broadcast_to(x, aval.shape, out_sharding=aval.sharding if any(aval.sharding.spec) else None)
-
-
 def differentiate(composed: Callable[..., Sequence[Array]]) -> Callable[..., Sequence[Array]]:
     """The jvp rule of an op that equals `composed(*operands, summed=, **params)`."""
 
     def jvp(operands: Sequence[Any], tangents: Sequence[Array | None], **params: Any) -> Sequence[Array]:
-        def of_moving(moving: dict[int, Array]) -> Sequence[Array]:
-            return composed(*(moving.get(i, x) for i, x in enumerate(operands)), **params)
+        def of_varied(varied: dict[int, Array]) -> Sequence[Array]:
+            return composed(*(varied.get(i, x) for i, x in enumerate(operands)), **params)
 
-        moving = {i: t for i, t in enumerate(tangents) if t is not None}
-        return jax.jvp(of_moving, ({i: operands[i] for i in moving},), (moving,))[1]  # type: ignore[no-any-return]
+        nonzero = {i: t for i, t in enumerate(tangents) if t is not None}
+        found: Sequence[Array] = jax.jvp(of_varied, ({i: operands[i] for i in nonzero},), (nonzero,))[1]
+        return found
 
     return jvp

@@ -1,6 +1,6 @@
 """add, subtract, multiply and divide."""
 
-from functools import partial
+import sys
 from typing import Any
 
 import jax
@@ -11,9 +11,10 @@ from jax.typing import ArrayLike
 
 from jax_ops.core import compat
 from jax_ops.core.checks import Checks
+from jax_ops.core.jit import jit
 from jax_ops.elementwise.arithmetic_primitives import apply
 from jax_ops.elementwise.cast import convert
-from jax_ops.elementwise.promotion import common_dtype, promotes_on_read
+from jax_ops.elementwise.promotion import common_dtype, operand_dtype
 from jax_ops.strided.layout import Layout
 from jax_ops.strided.view import View, flatten_for, operand, view
 
@@ -48,9 +49,12 @@ def multiply(x: ArrayLike | View, y: ArrayLike | View) -> Array:
     """`x * y`, with the broadcasting, promotion and gradients of `jax.numpy`.
 
     Views and broadcast operands are read in place, and a broadcast operand's gradient is multiplied and summed in one
-    pass. Integers wrap, and for bools it is `and`.
+    pass. Integers wrap, and for bools it is `and`. A Python number is not rounded to an array's 16 or 8 bits first,
+    and a real factor scales each part of a complex one.
 
     Examples:
+        >>> jo.multiply(jnp.array([0.125], jnp.float16), 100_000.0).tolist()
+        [12496.0]
         >>> jo.multiply(jnp.array([1 + 2j, 3j]), 1j)
         Array([-2.+1.j, -3.+0.j], dtype=complex64)
     """
@@ -72,10 +76,30 @@ def divide(x: ArrayLike | View, y: ArrayLike | View) -> Array:
 
 def _binary(operation: str, x: ArrayLike | View, y: ArrayLike | View) -> Array:
     check = Checks(operation)
-    return _jitted(operand(check, "x", x), operand(check, "y", y), operation=operation)  # type: ignore[no-any-return]
+    x, y = _float_if_large(check, x, "y", y), _float_if_large(check, y, "x", x)
+    return _jitted(operand(check, "x", x), operand(check, "y", y), operation=operation)
 
 
-@partial(jax.jit, static_argnames="operation")
+def _float_if_large(check: Checks, number: Any, other_name: str, other: Any) -> Any:
+    """Makes a float of a Python integer that JAX's integers cannot hold, if the result is inexact anyway."""
+    if not _is_large(number):
+        return number
+    beside = jax.typeof(0 if _is_large(other) else view(operand(check, other_name, other)).base)
+    if jnp.issubdtype(beside.dtype, jnp.inexact):
+        return float(number)
+    if check.op == "divide":  # a quotient is weak only if both operands are
+        return float(number) if beside.weak_type else np.float64(number)
+    return number
+
+
+def _is_large(x: Any) -> bool:
+    if type(x) is not int:
+        return False
+    limit = 2**63 if jax.dtypes.canonicalize_dtype(int) == np.int64 else 2**31
+    return not -limit <= x < limit and abs(x) <= sys.float_info.max
+
+
+@jit(static_argnames="operation")
 def _jitted(x: Array | View, y: Array | View, *, operation: str) -> Array:
     check = Checks(operation)
     left, right = view(x), view(y)
@@ -92,8 +116,9 @@ def _jitted(x: Array | View, y: Array | View, *, operation: str) -> Array:
     return compat.weak_if(weak, result)
 
 
-def _promoted(x: Array, dtype: np.dtype[Any]) -> Array:
-    """Converts an operand that promotion rounds, such as int32 beside float16, or a Python number beside either."""
-    if promotes_on_read(x.dtype, dtype):
+def _promoted(x: Array, result: np.dtype[Any]) -> Array:
+    """Converts an operand that promotion rounds or wraps, such as int32 beside float16, or `1000` beside int8."""
+    dtype = operand_dtype(x, result)
+    if dtype == x.dtype:
         return x
     return x.astype(dtype) if x.size == 1 else convert(x, Layout.dense(x.shape[-1:]), dtype)  # XLA folds a constant

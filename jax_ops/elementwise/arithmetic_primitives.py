@@ -1,8 +1,7 @@
 """The primitives of arithmetic. Every operand and result is `[..., n]`, and `x` and `y` come with a layout each.
 
-An operation's derivative is a single primitive, "push", that is linear in both tangents. So its transpose, "pull",
-sees both operands at once, and one kernel makes both gradients from one read of the cotangent. Push itself needs no
-kernel, and the derivatives of either are those of the same formulas written in other primitives.
+One kernel, `arithmetic_grad`, makes both gradients from one read of the cotangent. Forward mode needs no kernel, and
+the higher orders are those of the same formulas written in other primitives.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -14,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
+from jax_ops.core.batched import Summed
 from jax_ops.core.library import computed_in
-from jax_ops.core.primitive import Linear, Op, differentiate, spread
-from jax_ops.core.sharding import Summed
+from jax_ops.core.primitive import Linear, Op, differentiate
 from jax_ops.elementwise.summing import OPERATIONS, call_gradient
 from jax_ops.strided.layout import Layout
 from jax_ops.strided.primitives import as_read, astype, gather, loop_attributes, scatter
@@ -37,21 +36,32 @@ def _needed(operation: str, sides: Collection[int], operands: Sequence[Any]) -> 
     return [x if _Y in sides else None, y if _X in sides or operation == "divide" else None]
 
 
-def _slope(operation: str, side: int, change: Array, x: Any, y: Any) -> Array:
+def _times_derivative(operation: str, side: int, change: Array, x: Any, y: Any) -> Array:
     """`change` times the derivative for one side, on arrays that broadcast. See csrc/elementwise/gradient.h."""
     if operation == "multiply":
-        return change * (x if side == _Y else y)  # type: ignore[no-any-return]
+        return _product(change, x if side == _Y else y)
     if operation == "divide":
-        return -(_quotient(change, y) * _quotient(x, y)) if side == _Y else _quotient(change, y)
+        return -_product(_quotient(change, y), _quotient(x, y)) if side == _Y else _quotient(change, y)
     return -change if operation == "subtract" and side == _Y else change
 
 
+def _product(x: Array, y: Array) -> Array:
+    """A real factor scales each part of a complex one, where `*` would make it complex first."""
+    if x.dtype == y.dtype:
+        return x * y
+    z, factor = (x, y) if jnp.iscomplexobj(x) else (y, x)
+    return jax.lax.complex(z.real * factor, z.imag * factor)
+
+
 def _quotient(x: Array, y: Array) -> Array:
-    return apply("divide", x[..., None], y[..., None], layouts=(Layout(), Layout()), dtype=x.dtype)[..., 0]
+    dtype = np.promote_types(x.dtype, y.dtype)
+    return apply("divide", x[..., None], y[..., None], layouts=(Layout(), Layout()), dtype=dtype)[..., 0]
 
 
 def _shaped(x: Array, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
-    return x.reshape(*x.shape[:-1], *shape).astype(computed_in(dtype))
+    """In the precision that `dtype` is computed in. A real array stays real."""
+    wide = computed_in(dtype)
+    return x.reshape(*x.shape[:-1], *shape).astype(wide if jnp.iscomplexobj(x) else jnp.finfo(wide).dtype)
 
 
 def _values(operands: Sequence[Array | None], layouts: _Layouts, dtype: np.dtype[Any]) -> list[Array | None]:
@@ -73,18 +83,15 @@ def _dense_tangent(tangent: Array, layout: Layout) -> Array:
     return gather(tangent.astype(computed_in(tangent.dtype)) if distinct.may_overlap() else tangent, distinct)
 
 
-def _frame(tangent: Array, dtype: np.dtype[Any], *arrays: Array) -> Array:
-    """An empty array with the batch axes, and their sharding, that `arrays` broadcast to.
-
-    It is made from a tangent so that it is never a residual, and stays dead code. To compile a live empty array, XLA
-    takes a step for each batch item.
-    """
-    empty = [x[..., :0].astype(dtype) for x in arrays]
-    return spread(tangent[..., :0].astype(dtype), jax.typeof(sum(empty[1:], empty[0])))
+def _residuals(
+    operands: Sequence[Array], tangents: Sequence[Any], *, operation: str, layouts: _Layouts, **_: Any
+) -> tuple[list[Any], list[Any]]:
+    dense = [None if t is None else _dense_tangent(t, layout) for t, layout in zip(tangents, layouts, strict=True)]
+    return _needed(operation, [side for side, t in enumerate(tangents) if t is not None], operands), dense
 
 
 def _jvp(
-    operands: Sequence[Array],
+    operands: Sequence[Any],
     tangents: Sequence[Any],
     *,
     operation: str,
@@ -92,12 +99,30 @@ def _jvp(
     dtype: np.dtype[Any],
     **_: Any,
 ) -> list[Array]:
-    x, y = operands
-    moved = {side: _dense_tangent(t, layouts[side]) for side, t in enumerate(tangents) if t is not None}
-    frame = _frame(next(iter(moved.values())), dtype, x, y)
-    return _push_op(
-        frame, moved.get(_X), moved.get(_Y), *_needed(operation, moved, operands), operation=operation, layouts=layouts
-    )
+    """Takes what `_residuals` gives, as `_vjp` does."""
+    values, rank = _values(operands, layouts, dtype), next(t.ndim - 1 for t in tangents if t is not None)
+    terms = [
+        _times_derivative(operation, side, _shaped(tangent, layouts[side].unbroadcast().shape, dtype), *values)
+        for side, tangent in enumerate(tangents)
+        if tangent is not None
+    ]
+    terms = [term.astype(computed_in(dtype)) for term in terms]
+    total = sum(terms[1:], terms[0]).astype(dtype)
+    total = jnp.broadcast_to(total, (*total.shape[:rank], *layouts[_X].shape))
+    return [total.reshape(*total.shape[:rank], layouts[_X].size)]
+
+
+def _vjp(
+    cotangents: Sequence[Array],
+    operands: Sequence[Any],
+    wanted: Sequence[Linear | None],
+    *,
+    operation: str,
+    layouts: _Layouts,
+    **_: Any,
+) -> list[Array]:
+    sides = {side: x for side, x in enumerate(wanted) if x is not None}
+    return _gradients(cotangents[0], operands, sides, operation, layouts)
 
 
 def _transpose(
@@ -106,7 +131,7 @@ def _transpose(
     wanted = {side: x for side, x in enumerate(operands) if isinstance(x, Linear)}
     if any(isinstance(x, Linear) for x in _needed(operation, wanted, operands)):
         raise ValueError(f"{operation}: cannot be transposed, since it is not linear in these operands.")
-    found = _pull(cotangents[0], operands, wanted, operation, layouts)
+    found = _gradients(cotangents[0], operands, wanted, operation, layouts)
     return [scatter(g, layouts[side].unbroadcast(), x.core) for g, (side, x) in zip(found, wanted.items(), strict=True)]
 
 
@@ -117,42 +142,16 @@ _OPS = {
         flat=True,
         out_shapes=lambda x, y, layouts, dtype: [ShapeDtypeStruct((layouts[_X].size,), dtype)],
         lower=_lower,
+        residuals=partial(_residuals, operation=operation),
         jvp=partial(_jvp, operation=operation),
+        vjp=partial(_vjp, operation=operation),
         transpose=partial(_transpose, operation=operation),
     )
     for operation in OPERATIONS
 }
 
 
-def _push_formula(frame: Array, *arrays: Any, operation: str, layouts: _Layouts, **_: Any) -> list[Array]:
-    """Takes two dense tangents, then `x` and `y`. `frame` is empty, and gives the result its batch axes and dtype."""
-    values = _values(arrays[2:], layouts, frame.dtype)
-    terms = [
-        _slope(operation, side, _shaped(tangent, layouts[side].unbroadcast().shape, frame.dtype), *values)
-        for side, tangent in enumerate(arrays[:2])
-        if tangent is not None
-    ]
-    total = sum(terms[1:], terms[0]).astype(frame.dtype)
-    total = jnp.broadcast_to(total, (*total.shape[: frame.ndim - 1], *layouts[_X].shape))
-    return [total.reshape(*total.shape[: frame.ndim - 1], layouts[_X].size)]
-
-
-def _push_transpose(cotangents: Sequence[Array], operands: Sequence[Any], **params: Any) -> list[Array | None]:
-    wanted = {side: x for side, x in enumerate(operands[1:3]) if isinstance(x, Linear)}
-    return [*[None] * isinstance(operands[0], Linear), *_pull(cotangents[0], operands[3:], wanted, **params)]
-
-
-_push_op = Op(
-    "arithmetic_jvp",
-    core_ranks=(1,) * 5,
-    out_shapes=lambda frame, *_, layouts, operation: [ShapeDtypeStruct((layouts[_X].size,), frame.dtype)],
-    composed=_push_formula,
-    jvp=differentiate(_push_formula),
-    transpose=_push_transpose,
-)
-
-
-def _pull(
+def _gradients(
     cotangent: Array, operands: Sequence[Any], wanted: dict[int, Linear], operation: str, layouts: _Layouts
 ) -> list[Array]:
     """Dense gradients for the wanted sides. The kernel sums only one, so two that are both summed take two calls."""
@@ -167,7 +166,7 @@ def _pull(
     dtypes = {side: computed_in(x.core.dtype) if summed[side] else x.core.dtype for side, x in wanted.items()}
     found: dict[int, Array] = {}
     for sides in calls:
-        results = _pull_op(
+        results = _gradients_op(
             cotangent,
             *_needed(operation, sides, operands),
             summed=tuple(summed[side] for side in sides),
@@ -180,7 +179,7 @@ def _pull(
     return [found[side].astype(x.core.dtype) for side, x in wanted.items()]
 
 
-def _pull_lower(
+def _gradients_lower(
     call: Callable[..., Sequence[Array]],
     cotangent: Array,
     *operands: Any,
@@ -204,7 +203,7 @@ def _pull_lower(
     )
 
 
-def _pull_formula(
+def _gradients_formula(
     cotangent: Array,
     *operands: Any,
     summed: Summed,
@@ -216,29 +215,35 @@ def _pull_formula(
     values, rank = _values(operands, layouts, cotangent.dtype), cotangent.ndim - 1
     results = []
     for side, dtype, axes in zip(sides, dtypes, summed, strict=True):
-        terms = _slope(operation, side, _shaped(cotangent, layouts[side].shape, cotangent.dtype), *values)
+        terms = _times_derivative(operation, side, _shaped(cotangent, layouts[side].shape, cotangent.dtype), *values)
         kept = layouts[side].unbroadcast()
         sums = terms.sum([*axes, *(rank + axis for axis, size in enumerate(kept.shape) if size == 1)], keepdims=True)
         results.append(astype(sums, dtype).reshape(*sums.shape[:rank], kept.size))
     return results
 
 
-def _pull_transpose(
-    cotangents: Sequence[Array], operands: Sequence[Any], *, sides: tuple[int, ...], dtypes: Any, **params: Any
-) -> list[Array]:
-    tangents = dict(zip(sides, cotangents, strict=True))
-    frame = _frame(cotangents[0], operands[0].core.dtype, *cotangents)
-    return _push_op(frame, tangents.get(_X), tangents.get(_Y), *operands[1:], **params)
+def _gradients_transpose(
+    cotangents: Sequence[Array],
+    operands: Sequence[Any],
+    *,
+    sides: tuple[int, ...],
+    operation: str,
+    layouts: _Layouts,
+    **_: Any,
+) -> Sequence[Array]:
+    by_side = dict(zip(sides, cotangents, strict=True))
+    tangents = [by_side.get(_X), by_side.get(_Y)]
+    return _OPS[operation].tangent(operands[1:], tangents, layouts=layouts, dtype=operands[0].core.dtype)
 
 
-_pull_op = Op(
+_gradients_op = Op(
     "arithmetic_grad",
     core_ranks=(1, 1, 1),
     flat=True,
     out_shapes=lambda *_, sides, dtypes, layouts, operation: [
         ShapeDtypeStruct((layouts[side].unbroadcast().size,), dtype) for side, dtype in zip(sides, dtypes, strict=True)
     ],
-    lower=_pull_lower,
-    jvp=differentiate(_pull_formula),
-    transpose=_pull_transpose,
+    lower=_gradients_lower,
+    jvp=differentiate(_gradients_formula),
+    transpose=_gradients_transpose,
 )

@@ -1,6 +1,5 @@
 """Conversion between dtypes, with a choice of rounding."""
 
-import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,9 +14,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_ops.core import library
 from jax_ops.core.checks import Checks
+from jax_ops.core.jit import jit
 from jax_ops.core.library import computed_in
 from jax_ops.core.primitive import Op
-from jax_ops.core.sharding import Shard
 from jax_ops.elementwise.promotion import promotes_on_read
 from jax_ops.strided.layout import Layout
 from jax_ops.strided.primitives import as_read, gather, loop_attributes, scatter
@@ -38,8 +37,8 @@ def cast(
     """Converts to another dtype, rounding once.
 
     A float becomes an integer by clamping, with NaN as 0. A complex number becomes a real one by dropping its imaginary
-    part. Anything but zero becomes `True`. The gradient is the cast back, to nearest, and 0 where saturation
-    clamped. An integer result is a constant.
+    part, with a `ComplexWarning`. Anything but zero becomes `True`. The gradient is the cast back, to nearest, and 0
+    where saturation clamped. An integer result is a constant.
 
     Args:
         x: An array or a `View`: bool, any integer of 8 to 64 bits, float8_e4m3fn, float8_e5m2, float16, bfloat16,
@@ -71,11 +70,16 @@ def cast(
         _check.fail(ValueError, "key", expected, f"{'no' if key is None else 'a'} key with rounding={rounding!r}")
     keys = None if key is None else _check.operand("key", key)
     run = partial(_cast, dtype=target, rounding=rounding, saturate=_check.flag("saturate", saturate))
-    x = x if isinstance(x, View | float) else _check.array("x", x)
+    if not isinstance(x, View | Array):
+        with jax.enable_x64(True):  # which keeps all 64 bits of data on the host
+            x = _check.array("x", x)
+    if jnp.iscomplexobj(x.base if isinstance(x, View) else x) and target.kind not in "bc":
+        message = f"cast: converting complex values to {target} discards the imaginary part. To do so, pass x.real."
+        warnings.warn(message, np.exceptions.ComplexWarning, stacklevel=2)
     if _would_narrow(x):
         with jax.enable_x64(True):
-            return run(operand(_check, "x", x), keys)  # type: ignore[no-any-return]
-    return run(operand(_check, "x", x), keys)  # type: ignore[no-any-return]
+            return run(operand(_check, "x", x), keys)
+    return run(operand(_check, "x", x), keys)
 
 
 def _target(dtype: Any) -> np.dtype[Any]:
@@ -91,22 +95,21 @@ def _target(dtype: Any) -> np.dtype[Any]:
 
 
 def _would_narrow(x: Any) -> bool:
-    """Whether this is 64-bit data on the host, which JAX would round or wrap on the way in."""
-    if isinstance(x, np.ndarray | np.generic):
-        return x.dtype.kind in "iufc" and jax.dtypes.canonicalize_dtype(x.dtype) != x.dtype
-    return isinstance(x, float) and jax.dtypes.canonicalize_dtype(np.float64) != np.float64
+    """Whether this is 64-bit data, which JAX would round or wrap on the way in."""
+    dtype = np.dtype(np.float64) if isinstance(x, float) else x.dtype
+    return bool(jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True) != dtype)
 
 
 @dataclass(frozen=True)
 class _Draws:
-    """What is static about stochastic rounding."""
+    """The static parameters of stochastic rounding."""
 
     layout: Layout  # of the keys
     key_length: int
     item_rank: int  # how many of the last axes positions are counted over; `vmap` adds axes before them
 
 
-@partial(jax.jit, static_argnames=("dtype", "rounding", "saturate"))
+@jit(static_argnames=("dtype", "rounding", "saturate"))
 def _cast(x: Array | View, key: Array | None, *, dtype: np.dtype[Any], rounding: str, saturate: bool) -> Array:
     library.check_dtype("cast", "x", x.dtype)
     if key is None:
@@ -143,7 +146,7 @@ def _lower(
     x: Array,
     key: Array | None,
     *,
-    shard: Shard,
+    platform: str,
     layout: Layout,
     dtype: np.dtype[Any],
     rounding: str,
@@ -154,29 +157,15 @@ def _lower(
     read, layout = as_read(x, layout)
     if key is None or draws is None:
         return call(read, **loop_attributes(x=layout))
-    batch = jnp.broadcast_shapes(x.shape[:-1], key.shape[:-1])
     return call(
         read,
         key,
-        _origin(shard, (*batch, *layout.shape), draws.item_rank).reshape(*[1] * len(batch), 2)
-        if any(shard.mesh_axes)
-        else None,
+        None,  # the origin and `shards` place a device's part in the whole: see KernelCall
         **loop_attributes(x=layout, key=draws.layout),
         key_length=draws.key_length,
         item_rank=draws.item_rank,
-        shards=np.array(shard.counts(), np.int64),
+        shards=np.zeros(0, np.int64),
     )
-
-
-def _origin(shard: Shard, shape: tuple[int, ...], item_rank: int) -> Array:
-    """The position of this shard's first element, as two words. It is looked up, since x64 may be off."""
-    counts = shard.counts()
-    whole = [size * math.prod(counts[axis : axis + 1]) for axis, size in enumerate(shape)]
-    strides = [0] * (len(shape) - item_rank) + list(Layout.dense(whole[len(shape) - item_rank :]).strides)
-    steps = [size * stride for size, stride in zip(shape, strides, strict=True)][: len(counts)]
-    origins = np.array(list(np.ndindex(*counts)), np.int64) @ np.array(steps, np.int64)
-    words = np.stack([origins % 2**32, origins >> 32], axis=1).astype(np.uint32)
-    return jnp.asarray(words)[shard.number()]
 
 
 def _jvp(

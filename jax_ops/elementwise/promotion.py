@@ -23,6 +23,18 @@ def common_dtype(check: Checks, **operands: Array) -> tuple[np.dtype[Any], bool]
     return jax.dtypes.canonicalize_dtype(dtype), weak
 
 
+def operand_dtype(x: Array, result: np.dtype[Any]) -> np.dtype[Any]:
+    """The dtype in which a kernel should get an operand, which is its own wherever the kernel can promote it.
+
+    A weak operand has no say in the result's dtype, so it is not rounded to it. A real one stays real.
+    """
+    target = result
+    if jnp.issubdtype(result, jnp.inexact):
+        target = library.computed_in(result) if jax.typeof(x).weak_type else result
+        target = target if jnp.iscomplexobj(x) else jnp.finfo(target).dtype
+    return x.dtype if promotes_on_read(x.dtype, target) else target
+
+
 def promotes_on_read(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
     """Whether reading `source` as the type in which `target` is computed gives what a cast to `target` would."""
     if not jnp.issubdtype(target, jnp.inexact):

@@ -48,5 +48,7 @@ _sum_op = Op(
     core_ranks=(1,),
     flat=True,
     out_shapes=lambda x, shape, kept: [ShapeDtypeStruct((math.prod(kept),), computed_in(x.dtype))],
-    lower=lambda call, x, shard, **params: call_gradient(call, x, operation="add", sums_y=False, both=False, **params),
+    lower=lambda call, x, platform, **params: call_gradient(
+        call, x, operation="add", sums_y=False, both=False, **params
+    ),
 )

@@ -12,7 +12,7 @@ import numpy as np
 from jax_ops.core.checks import Checks
 from jax_ops.extend import trials
 from jax_ops.extend.define import runs_on
-from jax_ops.extend.derivative_trials import derivative, forward_mode
+from jax_ops.extend.derivative_trials import derivative, forward_mode, second_order_in_a_loop
 from jax_ops.extend.subject import NotApplicableError, Subject
 
 _check = Checks("check_op")
@@ -28,6 +28,10 @@ _RULES: dict[str, tuple[Callable[[Subject], None], str]] = {
     "vmap": (trials.vmap, "A kernel must find an item through `operand[item]`, and a rule must allow for batch axes."),
     "large batch": (trials.large_batch, "Look for a race between threads, such as items that share scratch."),
     "control flow": (trials.control_flow, "It must be a pure function of its operands."),
+    "second order in a loop": (
+        second_order_in_a_loop,
+        "JAX drops a custom_jvp there, so the function under it must have the same derivatives.",
+    ),
     "sharding": (trials.sharding, "Batch items must be independent, and custom calls must come from define_op."),
     "unaligned operands": (trials.unaligned, "Test a pointer before a vector load."),
     "empty batch": (trials.empty_batch, "Check its shape rule."),
@@ -83,6 +87,8 @@ def check_op(
     if not callable(op):
         _check.fail(TypeError, "op", "be callable", type(op).__name__)
     left_out = [_check.choice("each of skip", rule, _RULES) for rule in ([skip] if isinstance(skip, str) else skip)]
+    if {"second order", "control flow"} & set(left_out):
+        left_out.append("second order in a loop")
     given = {i: np.asarray(jnp.asarray(_check.operand(f"args[{i}]", x))) for i, x in enumerate(args) if x is not None}
     if not given:
         _check.fail(TypeError, "args", "hold at least one array", args)

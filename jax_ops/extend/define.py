@@ -111,6 +111,7 @@ class OutsideOp:
             lower=self._lower,
             jvp=checked.jvp,
             transpose=checked.transpose,
+            vjp=None if rules["vjp"] is None else checked.vjp,
         )
 
     def __repr__(self) -> str:
@@ -169,9 +170,9 @@ class OutsideOp:
             size = self._check.integer("what workspace returns", size, minimum=0, limit=2**62)
         return (size + 31) // 16 * 16  # with room to align it
 
-    def _lower(self, call: Callable[..., Any], *operands: Any, shard: Any, attributes: Attributes) -> Any:
+    def _lower(self, call: Callable[..., Any], *operands: Any, platform: str, attributes: Attributes) -> Any:
         lent = 0 if self._workspace is None else _SCRATCH
-        if shard.platform == "cuda" and self._cublas_workspace:
+        if platform == "cuda" and self._cublas_workspace:
             call, lent = partial(call, scratch_bytes=self._cublas_workspace + 256), lent | _CUBLAS_WORKSPACE
         return call(*operands, lent=lent, **attributes.for_xla())
 

@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_ops.core.primitive import floating
 from jax_ops.extend.rules import NoRuleError
-from jax_ops.extend.subject import Function, NotApplicableError, Subject, exact, floating, gradients, noise, of_floats
+from jax_ops.extend.subject import Function, NotApplicableError, Subject, exact, gradients, noise, of_floats
 
 
 def _differences(s: Subject, function: Function) -> None:
@@ -59,22 +60,36 @@ def derivative(s: Subject, order: int) -> None:
         _differences(s, function)
 
 
+def second_order_in_a_loop(s: Subject) -> None:
+    """JAX drops a `custom_jvp` when it linearises a loop, so the second derivative is that of the function's body."""
+
+    def twice(function: Function) -> Function:
+        first = gradients(function, lambda x, i: (1 + x) * noise(x, i))
+        return gradients(lambda *batch: (function(*batch), first(*batch)))
+
+    s.require_derivative(s.op)
+    s.require_derivative(gradients(s.op))
+    batch = s.batch(2)
+    got = jax.jit(twice(lambda *batch: jax.lax.map(lambda item: s.op(*item), batch)))(*batch)
+    s.compare(got, jax.jit(twice(s.batched()))(*batch), "outside a loop", only_gradients=True)
+
+
 def forward_mode(s: Subject) -> None:
     """It agrees with reverse mode if both give the same sum over a tangent and a cotangent."""
     s.require_derivative(s.op)
     narrowed, floats = of_floats(s.op, s.args)
     tangents = [noise(x, 99) for x in floats]
     try:
-        pushed = jax.jit(lambda *floats: jax.jvp(narrowed, floats, tuple(tangents))[1])(*floats)
+        result_dots = jax.jit(lambda *floats: jax.jvp(narrowed, floats, tuple(tangents))[1])(*floats)
     except NoRuleError as error:
         raise NotApplicableError(str(error)) from None
-    doubled = jax.jit(jax.vmap(lambda *moved: jax.jvp(narrowed, floats, list(moved))[1]))(
+    doubled = jax.jit(jax.vmap(lambda *dots: jax.jvp(narrowed, floats, list(dots))[1]))(
         *(np.stack([t, t + t]) for t in tangents)
     )
-    s.compare([x[1] / 2 for x in doubled], pushed, "without vmap over the tangents")
-    forward = [exact(x) * exact(noise(x, i)) for i, x in enumerate(pushed)]
+    s.compare([x[1] / 2 for x in doubled], result_dots, "without vmap over the tangents")
+    forward = [exact(x) * exact(noise(x, i)) for i, x in enumerate(result_dots)]
     reverse = [exact(x) * exact(t) for x, t in zip(jax.jit(gradients(s.op))(*s.args), tangents, strict=True)]
     a, b = (sum(x.sum().real for x in terms) for terms in (forward, reverse))
-    step = max(float(jnp.finfo(x.dtype).eps) for x in (*floats, *pushed))
+    step = max(float(jnp.finfo(x.dtype).eps) for x in (*floats, *result_dots))
     if not abs(a - b) <= max(4 * step, step**0.5) * sum(np.linalg.norm(x) for x in (*forward, *reverse)):
         raise AssertionError(f"Forward mode gives a derivative of {a:.4g}, and reverse mode {b:.4g}.")

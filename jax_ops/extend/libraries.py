@@ -2,8 +2,6 @@
 
 import ctypes
 import hashlib
-import importlib
-import itertools
 import os
 import shutil
 import subprocess
@@ -30,8 +28,8 @@ Kernels = dict[str, dict[str, Handler]]
 
 
 def _installed(folder: str) -> str:
-    """The build puts these beside the compiled modules, which in an editable install is not beside this file."""
-    return str(Path(str(importlib.import_module("jax_ops._cpu").__file__)).with_name(folder))
+    """The build puts these beside the compiled libraries, which in an editable install is not beside this file."""
+    return str(library.path_of("cpu").with_name(folder))
 
 
 def include_dir() -> str:
@@ -64,18 +62,13 @@ def load(name: str, folders: AnyPath | Iterable[AnyPath]) -> Kernels:
 def _open(paths: dict[str, Path]) -> Kernels:
     kernels: Kernels = {}
     for platform, path in paths.items():
-        try:
-            entry = ctypes.CDLL(str(path.resolve())).jax_ops_kernel_v1
-        except AttributeError:
-            raise ValueError(f"load: {path} was not made by jax_ops_add_library.") from None
-        entry.restype, text = ctypes.c_void_p, ctypes.c_char_p()
-        for number in itertools.count():
-            if (address := entry(number, ctypes.byref(text))) is None:
-                break
-            name, *dtypes = (text.value or b"").decode().split(" ")
+        opened = ctypes.CDLL(str(path.resolve()))
+        if not hasattr(opened, "jax_ops_kernel_v1"):
+            raise ValueError(f"load: {path} was not made by jax_ops_add_library.")
+        for name, dtypes, address in library.read_registry(opened):
             if platform in kernels.setdefault(name, {}):
                 raise ValueError(f"load: {path} declares {name} twice. List all its dtypes in one Declare.")
-            kernels[name][platform] = Handler(address, platform, tuple(dtypes))
+            kernels[name][platform] = Handler(address, platform, dtypes)
     return kernels
 
 

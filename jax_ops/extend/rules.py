@@ -1,4 +1,4 @@
-"""Turns an outside op's derivative rules into the factory's, and checks what they return."""
+"""Adapts an outside op's derivative rules to `Op`, and checks what they return."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from jax import Array, ShapeDtypeStruct
 
 from jax_ops.core import primitive
 from jax_ops.core.checks import Checks
-from jax_ops.core.primitive import Op
+from jax_ops.core.primitive import is_floating
 from jax_ops.extend.attributes import Attributes
 
 
@@ -32,14 +32,10 @@ class NoRuleError(NotImplementedError):
     """A derivative was asked for that the op's author has not given."""
 
 
-def _moves(x: Any) -> bool:
-    return x is not None and jnp.issubdtype(x.dtype, jnp.inexact)
-
-
 def _alike(x: Any, tangent: Any) -> tuple[Any, ...]:
     """An operand and its tangent in one shape: `vmap` may have mapped only one of them."""
     if tangent is None:
-        return x, jnp.zeros_like(x) if _moves(x) else None
+        return x, jnp.zeros_like(x) if is_floating(x) else None
     return tuple(jnp.broadcast_arrays(x, tangent))
 
 
@@ -55,6 +51,8 @@ def batches_of(operands: Sequence[Any], ranks: Sequence[int]) -> list[tuple[int,
 
 
 class Rules:
+    """The methods `jvp`, `transpose` and `vjp` are the rules of the same names for `Op`."""
+
     def __init__(
         self,
         name: str,
@@ -67,29 +65,27 @@ class Rules:
     ) -> None:
         self._check, self._ranks, self._results_of = Checks(name), core_ranks, results
         self._jvp, self._transpose, self._vjp = jvp, transpose, vjp
-        # With `vjp`, the results' tangents are an op of the operands and their tangents, which transposes to it.
-        count = len(core_ranks)
-        self._tangent = Op(
-            f"{name}_tangent",
-            core_ranks=core_ranks * 2,
-            out_shapes=lambda *x, attributes: [
-                *filter(_moves, jax.tree.leaves(results(*x[:count], attributes=attributes)))
-            ],
-            composed=self._push,
-            jvp=primitive.differentiate(self._push),
-            transpose=self._pull,
-        )
 
     def jvp(self, operands: Sequence[Any], tangents: Sequence[Any], *, attributes: Attributes, **_: Any) -> list[Any]:
-        results = jax.tree.leaves(self._results(operands, attributes))
-        if not any(map(_moves, results)):
-            return [None] * len(results)
+        cores = jax.tree.leaves(results := self._results(operands, attributes))
+        if not any(map(is_floating, cores)):
+            return [None] * len(cores)
         if self._jvp is None and self._vjp is None:
             self._lacks(
                 "it has no gradient rule. Pass jvp= or vjp= to define_op, or call it on jax.lax.stop_gradient(x)."
             )
-        found = iter((self._push if self._vjp is None else self._tangent)(*operands, *tangents, attributes=attributes))
-        return [next(found) if _moves(x) else None for x in results]
+        if self._jvp is None:
+            self._lacks("vjp gives only reverse mode. For forward mode, also pass jvp= to define_op.")
+        operands, dense = zip(*map(_alike, operands, tangents), strict=True)
+        found = self._jvp(operands, dense, **attributes.as_keywords())
+        listed = self._listed("jvp", found, len(cores), "result") if isinstance(results, tuple) else [found]
+        batch = jnp.broadcast_shapes(*batches_of(operands, self._ranks))
+
+        def checked(i: int, core: ShapeDtypeStruct) -> Array:
+            tangent = jnp.zeros(core.shape, core.dtype) if listed[i] is None else listed[i]
+            return self._fitted(f"the tangent that jvp gives for result {i}", tangent, core, batch)
+
+        return [checked(i, core) if is_floating(core) else None for i, core in enumerate(cores)]
 
     def transpose(self, cotangents: Sequence[Any], operands: Sequence[Any], *, attributes: Attributes) -> list[Any]:
         if self._transpose is None:
@@ -102,30 +98,12 @@ class Rules:
         results = self._results(given, attributes)
         return self._for_operands("transpose", self._transpose, given, linear, results, cotangents, attributes)
 
-    def _push(self, *arrays: Any, attributes: Attributes, **_: Any) -> list[Array]:
-        if self._jvp is None:
-            self._lacks("vjp gives only reverse mode. For forward mode, also pass jvp= to define_op.")
-        operands, tangents = arrays[: len(self._ranks)], arrays[len(self._ranks) :]
-        operands, dense = zip(*map(_alike, operands, tangents), strict=True)
-        results = self._results(operands, attributes)
-        found = self._jvp(operands, dense, **attributes.as_keywords())
-        listed = self._listed("jvp", found, len(results), "result") if isinstance(results, tuple) else [found]
-        batch, moved = jnp.broadcast_shapes(*batches_of(operands, self._ranks)), []
-        for i, (core, t) in enumerate(zip(jax.tree.leaves(results), listed, strict=True)):
-            if _moves(core):
-                t = jnp.zeros(core.shape, core.dtype) if t is None else t
-                moved.append(self._fitted(f"the tangent that jvp gives for result {i}", t, core, batch))
-        return moved
-
-    def _pull(self, cotangents: Sequence[Any], arrays: Sequence[Any], *, attributes: Attributes) -> list[Any]:
+    def vjp(
+        self, cotangents: Sequence[Any], operands: Sequence[Any], wanted: Sequence[Any], *, attributes: Attributes
+    ) -> list[Any]:
         assert self._vjp is not None
-        operands, wanted = (
-            arrays[: len(self._ranks)],
-            [isinstance(t, primitive.Linear) for t in arrays[len(self._ranks) :]],
-        )
-        results, floating = self._results(operands, attributes), iter(cotangents)
-        padded = [next(floating) if _moves(x) else None for x in jax.tree.leaves(results)]
-        return self._for_operands("vjp", self._vjp, operands, wanted, results, padded, attributes)
+        results, flags = self._results(operands, attributes), [x is not None for x in wanted]
+        return self._for_operands("vjp", self._vjp, operands, flags, results, cotangents, attributes)
 
     def _for_operands(
         self,
@@ -139,8 +117,8 @@ class Rules:
     ) -> list[Any]:
         """Calls a rule that takes cotangents, and gives those of the wanted operands."""
         pairs = list(zip(jax.tree.leaves(results), cotangents, strict=True))
-        given = tuple(x if _moves(core) else None for core, x in pairs)
-        batch = next(x.shape[: x.ndim - core.ndim] for core, x in pairs if _moves(core))
+        given = tuple(x if is_floating(core) else None for core, x in pairs)
+        batch = next(x.shape[: x.ndim - core.ndim] for core, x in pairs if is_floating(core))
         found = rule(tuple(operands), given if isinstance(results, tuple) else given[0], **attributes.as_keywords())
         listed = self._listed(label, found, len(operands), "operand")
         entries = zip(listed, cores_of(operands, self._ranks), wanted, strict=True)
@@ -160,7 +138,7 @@ class Rules:
         return found
 
     def _fitted(self, label: str, x: Any, core: ShapeDtypeStruct, batch: tuple[int, ...]) -> Array:
-        """It may have size 1 on batch axes, or leave the first ones out."""
+        """Checks an array from a rule, which may have size 1 on batch axes or leave the first ones out."""
         wanted = f"be {core.dtype}{[*batch, *core.shape]}"
         if not isinstance(x, Array | np.ndarray):
             self._check.fail(TypeError, label, wanted, type(x).__name__)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jax_ops.core.primitive import floating
 from jax_ops.extend.rules import NoRuleError
 
 Function = Callable[..., Any]
@@ -17,10 +18,6 @@ Function = Callable[..., Any]
 
 class NotApplicableError(Exception):
     """Says why a rule cannot be tried."""
-
-
-def floating(arrays: Sequence[Any]) -> list[int]:
-    return [i for i, x in enumerate(arrays) if jnp.issubdtype(x.dtype, jnp.inexact)]
 
 
 def exact(x: Any) -> Any:
@@ -88,7 +85,7 @@ class Subject:
         return True
 
     def require_derivative(self, function: Function) -> None:
-        if not floating(self.args) or not floating(self.results):
+        if not floating(self.args) or not floating_leaves(self.results):
             raise NotApplicableError("no floating result depends on a floating operand.")
         try:
             jax.eval_shape(gradients(function), *self.args)

@@ -13,7 +13,8 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jax_ops.extend.subject import Function, NotApplicableError, Subject, floating
+from jax_ops.core.primitive import floating
+from jax_ops.extend.subject import Function, NotApplicableError, Subject
 from jax_ops.programs.program import export_program
 
 COLLECTIVES = re.compile("all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter")
@@ -102,8 +103,9 @@ def control_flow(s: Subject) -> None:
 
 
 def _on_shards(s: Subject, function: Function, sharding: NamedSharding, batch: Sequence[Any], expected: Any) -> Any:
-    placed, run = jax.device_put(batch, sharding), jax.jit(function)
-    if found := COLLECTIVES.search(run.lower(*placed).compile().as_text() or ""):
+    placed = jax.device_put(batch, sharding)
+    run = jax.jit(function).lower(*placed).compile()
+    if found := COLLECTIVES.search(run.as_text() or ""):
         raise AssertionError(f"With a sharded batch, the program has an {found[0]}.")
     results = run(*placed)
     s.compare(results, expected, "on one device")
@@ -116,9 +118,11 @@ def sharded_under_jit(s: Subject, sharding: NamedSharding, *shape: int) -> Any:
     return _on_shards(s, s.whole(len(shape)), sharding, batch, s.in_one_call(batch))
 
 
-def sharded_in_shard_map(s: Subject, sharding: NamedSharding, *shape: int, **options: Any) -> None:
-    batch, spec = s.batch(*shape), sharding.spec
-    mapped = jax.shard_map(s.batched(len(shape)), mesh=sharding.mesh, in_specs=spec, out_specs=spec, **options)
+def sharded_in_shard_map(
+    s: Subject, sharding: NamedSharding, *shape: int, specs: PartitionSpec, **options: Any
+) -> None:
+    batch = s.batch(*shape)
+    mapped = jax.shard_map(s.batched(len(shape)), mesh=sharding.mesh, in_specs=specs, out_specs=specs, **options)
     _on_shards(s, s.with_gradients(mapped), sharding, batch, s.in_one_call(batch))
 
 
@@ -129,7 +133,7 @@ def sharding(s: Subject) -> None:
         raise NotApplicableError(f"there is one device.{advice}")
     split = NamedSharding(Mesh(devices, "batch"), PartitionSpec("batch"))
     sharded_under_jit(s, split, 2 * len(devices))
-    sharded_in_shard_map(s, split, 2 * len(devices), check_vma=False)
+    sharded_in_shard_map(s, split, 2 * len(devices), specs=split.spec, check_vma=False)
 
 
 def unaligned(s: Subject) -> None:

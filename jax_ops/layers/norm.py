@@ -1,7 +1,7 @@
 """Batch normalisation with a residual and a ReLU, and its derivative.
 
-Kernels read and write the large arrays, an image to a batch item. All that has one number a channel is left to XLA,
-which so also sums the statistics over devices.
+Kernels read and write the large arrays, one image per batch item. Arithmetic on per-channel vectors is left to XLA,
+which therefore also sums the statistics over devices.
 """
 
 from collections.abc import Hashable
@@ -50,24 +50,24 @@ def statistics(mode: Mode, x: Array) -> tuple[Array, Array]:
     left = x.shape[1] - part_rows * jnp.arange(means.shape[1])
     counts = jnp.minimum(left, part_rows).astype(means.dtype)[None, :, None]
 
-    # The first mean has the rounding of a long sum of large numbers. Measuring from it finds what it is off by.
+    # The first mean has the rounding error of a long sum of large numbers. The deviations from it correct that.
     rough = _mean_of(counts * means, x, mode)
     deviations = means - rough[None, None]
     error = _mean_of(counts * deviations, x, mode)
-    spread = _mean_of(squares + counts * deviations**2, x, mode)
-    return rough + error, jnp.maximum(spread - error**2, 0)
+    mean_square = _mean_of(squares + counts * deviations**2, x, mode)
+    return rough + error, jnp.maximum(mean_square - error**2, 0)
 
 
-def _moved_statistics(sums: list[Array], x: Array, mode: Mode) -> tuple[Array, Array]:
+def _statistics_tangents(sums: list[Array], x: Array, mode: Mode) -> tuple[Array, Array]:
     return _mean_of(sums[0], x, mode), 2 * _mean_of(sums[1], x, mode)
 
 
 @statistics.defjvp
 def _statistics_jvp(mode: Mode, primals: Any, tangents: Any) -> Any:
-    (x,), (moved,) = primals, tangents
+    (x,), (x_dot,) = primals, tangents
     mean, var = statistics(mode, x)
-    _, *sums = primitives.inputs_tangent(moved, None, jnp.zeros_like(mean), None, x, mean)
-    return (mean, var), _moved_statistics(sums, x, mode)
+    _, *sums = primitives.inputs_tangent((jnp.zeros_like(mean), None, x, mean), (x_dot, None))
+    return (mean, var), _statistics_tangents(sums, x, mode)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -92,27 +92,27 @@ def _dense(tangent: Any, like: Array) -> Any:
 @partial(normalize_and_add.defjvp, symbolic_zeros=True)
 def _jvp(mode: Mode, primals: Any, tangents: Any) -> Any:
     """In training it finds the statistics' tangents afresh, so that they transpose in one kernel with the rest."""
-    (branches, _, epsilon), (moved_branches, moved_residual, moved_epsilon) = primals, tangents
+    (branches, _, epsilon), (branches_dot, residual_dot, epsilon_dot) = primals, tangents
     y, mask = normalize_and_add(replace(mode, masked=mode.relu), *primals)
-    moved_residual, terms = unless_zero(moved_residual), []
-    for (x, scale, _, mean, var), moved in zip(branches, moved_branches, strict=True):
+    residual_dot, terms = unless_zero(residual_dot), []
+    for (x, scale, _, mean, var), branch_dot in zip(branches, branches_dot, strict=True):
         inverse = jax.lax.rsqrt(var + epsilon)
         factor = scale * inverse
-        moved_mean, moved_var = _dense(moved.mean, mean), _dense(moved.var, var)
-        if unless_zero(moved.x) is not None:
+        mean_dot, var_dot = _dense(branch_dot.mean, mean), _dense(branch_dot.var, var)
+        if unless_zero(branch_dot.x) is not None:
             centre = (x, mean) if mode.training else (None, None)
-            term, *sums = primitives.inputs_tangent(moved.x, moved_residual, factor, mask, *centre)
+            term, *sums = primitives.inputs_tangent((factor, mask, *centre), (branch_dot.x, residual_dot))
             terms.append(term)
-            moved_residual = None
+            residual_dot = None
             if sums:
-                moved_mean, moved_var = _moved_statistics(sums, x, mode)
-        if any(unless_zero(tangent) is not None for tangent in (*moved[1:], moved_epsilon)):
-            moved_inverse = -0.5 * inverse / (var + epsilon) * (moved_var + _dense(moved_epsilon, epsilon))
-            moved_factor = _dense(moved.scale, var) * inverse + scale * moved_inverse
-            moved_bias = _dense(moved.bias, var) - factor * moved_mean
-            terms += primitives.constants_tangent(x, mean, mask, moved_bias, moved_factor)
-    if moved_residual is not None:
-        terms += primitives.inputs_tangent(moved_residual, None, jnp.ones_like(factor), mask, None, None)
+                mean_dot, var_dot = _statistics_tangents(sums, x, mode)
+        if any(unless_zero(tangent) is not None for tangent in (*branch_dot[1:], epsilon_dot)):
+            inverse_dot = -0.5 * inverse / (var + epsilon) * (var_dot + _dense(epsilon_dot, epsilon))
+            factor_dot = _dense(branch_dot.scale, var) * inverse + scale * inverse_dot
+            bias_dot = _dense(branch_dot.bias, var) - factor * mean_dot
+            terms += primitives.constants_tangent((x, mean, mask), (bias_dot, factor_dot))
+    if residual_dot is not None:
+        terms += primitives.inputs_tangent((jnp.ones_like(factor), mask, None, None), (residual_dot, None))
 
     kept = mask if mode.masked else None
     no_tangent = None if kept is None else SymbolicZero(jax.typeof(kept).to_tangent_aval())

@@ -1,10 +1,12 @@
 """The passes of csrc/layers/norm.h as primitives, on matrices `[..., rows, C]` with constants `[..., C]`.
 
 norm.py differentiates `moments` and `normalize`. Their own rules serve where JAX has dropped a `custom_jvp`, as it does
-for the second order of a `scan`. In norm.py the tangent of `normalize` is the sum of
-`inputs_tangent` and `constants_tangent`, which are plain formulas that transpose to the two gradient kernels.
-`inputs_tangent` also sums what the statistics' tangents need. So in reverse, what flows through the statistics joins
-the rest inside one kernel, and the cotangent is read twice in all.
+for the second order of a `scan`.
+
+The backward pass has two stages, with a sum over the batch and the devices between them. So in norm.py the tangent of
+`normalize` is the sum of `inputs_tangent` and `constants_tangent`, each of which has one gradient kernel as its `vjp`.
+`inputs_tangent` also sums what the statistics' tangents need. In reverse, the gradient through the statistics
+therefore joins the rest inside one kernel, and the cotangent is read twice in all.
 """
 
 from collections.abc import Sequence
@@ -16,11 +18,14 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from jax_ops.core.library import computed_in
-from jax_ops.core.primitive import Linear, Op, differentiate
+from jax_ops.core.primitive import Op, Tangent, differentiate
 
 
 def rows_a_part(x: Array) -> int:
-    """Enough parts to fill a GPU, and few enough that their sums cost little. It depends on the shape alone."""
+    """How many rows each partial sum covers: few enough to fill a GPU, and enough to keep the sums small.
+
+    It depends on the shape alone, so the order of summation is the same on every platform.
+    """
     if not isinstance(x.size, int):  # symbolic
         return 256
     rows, blocks_a_row = x.shape[-2], -(-x.shape[-1] * x.dtype.itemsize // 512)
@@ -76,14 +81,14 @@ def _normalize_jvp(operands: Sequence[Any], tangents: Sequence[Any], *, relu: bo
     return [_masked(differentiate(total)(operands, tangents)[0], mask, operands[0]), None][: 1 + both]
 
 
-def _constants_tangent(x: Array, mean: Array, mask: Array | None, bias: Array, factor: Array, **_: Any) -> list[Array]:
-    return [_masked(_centred(x, mean) * factor[..., None, :] + bias[..., None, :], mask, x).astype(x.dtype)]
+def _constants_jvp(operands: Sequence[Any], tangents: Sequence[Array], **_: Any) -> list[Array]:
+    (x, mean, mask), (bias_dot, factor_dot) = operands, tangents
+    return [_masked(_centred(x, mean) * factor_dot[..., None, :] + bias_dot[..., None, :], mask, x).astype(x.dtype)]
 
 
-def _constants_transpose(cotangents: Sequence[Array], operands: Sequence[Any]) -> list[Array]:
-    x, mean, mask, *constants = operands
-    parts = _constants_gradient(cotangents[0], x, mean, mask, part_rows=rows_a_part(cotangents[0]))
-    return [part.sum(-2) for part, constant in zip(parts, constants, strict=True) if isinstance(constant, Linear)]
+def _constants_vjp(cotangents: Sequence[Array], operands: Sequence[Any], wanted: Sequence[Any]) -> list[Array]:
+    parts = _constants_gradient(cotangents[0], *operands, part_rows=rows_a_part(cotangents[0]))
+    return [part.sum(-2) for part, each in zip(parts, wanted, strict=True) if each is not None]
 
 
 def _constants_gradient_formula(
@@ -93,54 +98,53 @@ def _constants_gradient_formula(
     return [_in_parts(values, part_rows).sum(-2) for values in (passed, passed * _centred(x, mean))]
 
 
-def _inputs_tangent(
-    moved: Array, moved_residual: Array | None, factor: Array, mask: Array | None, x: Any, mean: Any, **_: Any
-) -> list[Array]:
-    """With `x` and `mean`, also the sums over the rows of `moved`, and of `moved * (x - mean)`."""
-    total = _widened(moved) * factor[..., None, :] + (0 if moved_residual is None else _widened(moved_residual))
-    sums = [] if x is None else [_widened(moved).sum(-2), (_widened(moved) * _centred(x, mean)).sum(-2)]
-    return [_masked(total, mask, moved).astype(moved.dtype), *sums]
+def _inputs_jvp(operands: Sequence[Any], tangents: Sequence[Any], **_: Any) -> list[Array]:
+    """With `x` and `mean`, also the sums over the rows of `x_dot`, and of `x_dot * (x - mean)`."""
+    (factor, mask, x, mean), (x_dot, residual_dot) = operands, tangents
+    total = _widened(x_dot) * factor[..., None, :] + (0 if residual_dot is None else _widened(residual_dot))
+    sums = [] if x is None else [_widened(x_dot).sum(-2), (_widened(x_dot) * _centred(x, mean)).sum(-2)]
+    return [_masked(total, mask, x_dot).astype(x_dot.dtype), *sums]
 
 
-def _inputs_tangent_shapes(moved: Any, _: Any, factor: Any, __: Any, x: Any, mean: Any) -> list[ShapeDtypeStruct]:
-    return [moved] if x is None else [moved, factor, factor]
+def _inputs_tangent_shapes(factor: Any, mask: Any, x: Any, mean: Any, x_dot: Any, _: Any) -> list[ShapeDtypeStruct]:
+    return [x_dot] if x is None else [x_dot, factor, factor]
 
 
-def _inputs_transpose(cotangents: Sequence[Array], operands: Sequence[Any]) -> list[Array]:
-    *inputs, factor, mask, x, mean = operands
-    offset, slope = cotangents[1:] or (None, None)
-    both = isinstance(inputs[1], Linear) and mask is not None
-    found = [*_inputs_gradient(cotangents[0], x, factor, mean, offset, slope, mask, both=both), cotangents[0]]
-    return [gradient for gradient, each in zip(found, inputs, strict=False) if isinstance(each, Linear)]
+def _inputs_vjp(cotangents: Sequence[Array], operands: Sequence[Any], wanted: Sequence[Any]) -> list[Array]:
+    factor, mask, x, mean = operands
+    offset, coefficient = cotangents[1:] or (None, None)
+    both = wanted[1] is not None and mask is not None
+    found = [*_inputs_gradient(cotangents[0], x, factor, mean, offset, coefficient, mask, both=both), cotangents[0]]
+    return [gradient for gradient, each in zip(found, wanted, strict=False) if each is not None]
 
 
 def _inputs_gradient_formula(
-    cotangent: Array, x: Any, factor: Array, mean: Any, offset: Any, slope: Any, mask: Any, *, both: bool, **_: Any
+    cotangent: Array, x: Any, factor: Array, mean: Any, offset: Any, coefficient: Any, mask: Any, both: bool, **_: Any
 ) -> list[Array]:
     passed = _masked(cotangent, mask, cotangent)
     total = _widened(passed) * factor[..., None, :]
     if x is not None:
-        total += offset[..., None, :] + _centred(x, mean) * slope[..., None, :]
+        total += offset[..., None, :] + _centred(x, mean) * coefficient[..., None, :]
     return [total.astype(cotangent.dtype), passed][: 1 + both]
 
 
 moments = Op("resnet_unit_moments", core_ranks=(2,), out_shapes=_sums_shapes, jvp=differentiate(_moments_formula))
 normalize: Op = Op("resnet_unit", core_ranks=(2, 2, 1, 1, 1, 1, 1), out_shapes=_normalize_shapes, jvp=_normalize_jvp)
-constants_tangent = Op(
+constants_tangent = Tangent(
     "resnet_unit_constants_tangent",
-    core_ranks=(2, 1, 2, 1, 1),
+    core_ranks=(2, 1, 2),
+    tangent_ranks=(1, 1),
     out_shapes=lambda x, *_: [x],
-    composed=_constants_tangent,
-    jvp=differentiate(_constants_tangent),
-    transpose=_constants_transpose,
+    jvp=_constants_jvp,
+    vjp=_constants_vjp,
 )
-inputs_tangent = Op(
+inputs_tangent = Tangent(
     "resnet_unit_inputs_tangent",
-    core_ranks=(2, 2, 1, 2, 2, 1),
+    core_ranks=(1, 2, 2, 1),
+    tangent_ranks=(2, 2),
     out_shapes=_inputs_tangent_shapes,
-    composed=_inputs_tangent,
-    jvp=differentiate(_inputs_tangent),
-    transpose=_inputs_transpose,
+    jvp=_inputs_jvp,
+    vjp=_inputs_vjp,
 )
 _constants_gradient = Op(
     "resnet_unit_grad_constants",

@@ -12,14 +12,15 @@ from jax.typing import ArrayLike
 
 from jax_ops.core import library
 from jax_ops.core.checks import Checks
+from jax_ops.core.jit import jit
 from jax_ops.core.limits import MAX_CHANNELS
+from jax_ops.core.results import result_class
 from jax_ops.layers.norm import Branch, Mode, normalize_and_add, statistics
 
 _check = Checks("resnet_unit")
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@result_class
 class ConvNorm:
     """The weights of a convolution, and those of the batch normalisation after it.
 
@@ -27,7 +28,7 @@ class ConvNorm:
         kernel: `[kh, kw, Cin / groups, Cout]`.
         scale: `[Cout]`, like the rest.
         bias: Added after scaling.
-        mean: The running mean.
+        mean: The running mean. Like `var`, it gets no gradient.
         var: The running variance, which is the biased one.
     """
 
@@ -38,8 +39,7 @@ class ConvNorm:
     var: Array
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@result_class
 class UnitOutput:
     """What `resnet_unit` returns.
 
@@ -71,7 +71,7 @@ def resnet_unit(
     shortcut: ConvNorm | None = None,
     stride: int | Sequence[int] = 1,
     shortcut_stride: int | Sequence[int] = 1,
-    padding: str | int | Sequence[Sequence[int]] = "SAME",
+    padding: str | int | Sequence[int | Sequence[int]] = "SAME",
     dilation: int | Sequence[int] = 1,
     groups: int = 1,
     momentum: ArrayLike = 0.9,
@@ -81,9 +81,9 @@ def resnet_unit(
 ) -> UnitOutput:
     """`activation(bn(conv(x)) + r)`, where `r` is nothing, `residual`, or `bn(conv(residual))` with `shortcut`.
 
-    Gradients reach `x`, the residual and the weights, and the ReLU's slope at 0 is 0. In training they flow through the
-    batch's statistics, and `y` does not depend on the running ones. Otherwise those have gradients too, so keep them
-    from the optimiser. An empty batch leaves them unchanged.
+    Gradients reach `x`, the residual and the weights, and the ReLU's gradient at 0 is 0. In training they flow through
+    the batch's statistics. The running statistics that you pass are constants in both modes, so their gradient is 0.
+    An empty batch leaves them unchanged.
 
     Args:
         x: `[N, H, W, Cin]`; float16, bfloat16, float32 or float64. Kernels and the residual are converted to its
@@ -94,8 +94,8 @@ def resnet_unit(
         shortcut: The weights for `residual`. Its convolution has `"SAME"` padding, no dilation and one group.
         stride: One number or a pair, like `shortcut_stride` and `dilation`.
         shortcut_stride: The stride for `residual`.
-        padding: `"SAME"`, `"VALID"`, one number for all sides, or `((top, bottom), (left, right))`. At stride 2,
-            torch's `padding=1` is `1`, not `"SAME"`.
+        padding: `"SAME"`, `"VALID"`, one number for all sides, a number for each of height and width, or
+            `((top, bottom), (left, right))`. At stride 2, torch's `padding=1` is `1`, not `"SAME"`.
         dilation: Of the kernel.
         groups: Splits the channels into this many convolutions.
         momentum: The share of the old running statistics in the new ones. It may be traced, as may `epsilon`.
@@ -138,11 +138,21 @@ def resnet_unit(
 def _weights(name: str, weights: Any) -> ConvNorm:
     if not isinstance(weights, ConvNorm):
         _check.fail(TypeError, name, "be a jax_ops.ConvNorm", type(weights).__name__)
-    return ConvNorm(*(_check.array(f"{name}.{field.name}", getattr(weights, field.name)) for field in fields(ConvNorm)))
+    kernel, scale, bias, *running = (
+        _check.array(f"{name}.{field.name}", getattr(weights, field.name)) for field in fields(ConvNorm)
+    )
+    # The running statistics are state. An optimiser that trained them could drive a variance below 0.
+    constants = [jax.lax.stop_gradient(x) if isinstance(x, jax.core.Tracer) else x for x in running]
+    return ConvNorm(kernel, scale, bias, *constants)
+
+
+def _listed(name: str, value: Any) -> Any:
+    """Static numbers that were given as an array, as the nested lists that it stands for."""
+    return _check.concrete(name, value).tolist() if hasattr(value, "ndim") else value
 
 
 def _pair(name: str, value: Any, minimum: int = 1) -> tuple[int, ...]:
-    numbers = _check.integer_tuple(name, value, minimum=minimum)
+    numbers = _check.integer_tuple(name, _listed(name, value), minimum=minimum)
     if len(numbers) not in (1, 2):
         _check.fail(ValueError, name, "be one integer or two", value)
     return (numbers[0], numbers[-1])
@@ -151,13 +161,15 @@ def _pair(name: str, value: Any, minimum: int = 1) -> tuple[int, ...]:
 def _padding(padding: Any) -> str | tuple[tuple[int, ...], ...]:
     if isinstance(padding, str):
         return _check.choice("padding", padding, ("SAME", "VALID"))
+    padding = _listed("padding", padding)
     axes = padding if isinstance(padding, Sequence) else [padding] * 2
     if len(axes) != 2:
-        _check.fail(ValueError, "padding", "be a name, an integer or ((top, bottom), (left, right))", padding)
+        forms = "a name, an integer, (height, width) or ((top, bottom), (left, right))"
+        _check.fail(ValueError, "padding", f"be {forms}", padding)
     return tuple(_pair("padding", sides, minimum=0) for sides in axes)
 
 
-@partial(jax.jit, static_argnames=("window", "shortcut_window", "mode"))
+@jit(static_argnames=("window", "shortcut_window", "mode"))
 def _resnet_unit(
     x: Array,
     main: ConvNorm,
@@ -225,19 +237,7 @@ def _convolve(name: str, x: Array, weights_name: str, weights: ConvNorm, window:
         if field.name != "kernel":
             _check.shape(label, array, kernel.shape[3:], f"{weights_name}.kernel {kernel.shape}")
     kernel = kernel.astype(x.dtype)
-    unpadded = window.padding in ("SAME", "VALID", ((0, 0), (0, 0)))
-    if kernel.shape[:2] == (1, 1) and groups == 1 and unpadded:
-        # XLA runs a matrix product faster than the same convolution, on both platforms.
-        seen = jax.lax.slice(x, (0, 0, 0, 0), x.shape, (1, *window.stride, 1))
-        return jax.lax.dot_general(seen, kernel[0, 0], (((3,), (0,)), ((), ())))
-    convolve = partial(
-        jax.lax.conv_general_dilated,
-        window_strides=window.stride,
-        padding=window.padding,  # type: ignore[arg-type]
-        rhs_dilation=window.dilation,
-        dimension_numbers=("NHWC", "HWIO", "NHWC"),
-        feature_group_count=groups,
-    )
+    convolve = partial(_convolution, window=window)
     sharding = jax.typeof(x).sharding
     if sharding.spec[0] is None:
         return convolve(x, kernel)
@@ -245,4 +245,36 @@ def _convolve(name: str, x: Array, weights_name: str, weights: ConvNorm, window:
     by_image = sharding.update(spec=jax.P(sharding.spec[0]))
     with jax.sharding.use_abstract_mesh(sharding.mesh):
         automatic = jax.sharding.auto_axes(convolve, axes=sharding.mesh.explicit_axes, out_sharding=by_image)
-        return automatic(x, kernel)  # type: ignore[no-any-return]
+        y: Array = automatic(x, kernel)
+    return y
+
+
+def _convolution(x: Array, kernel: Array, *, window: _Window) -> Array:
+    unpadded = window.padding in ("SAME", "VALID", ((0, 0), (0, 0)))
+    if kernel.shape[:2] == (1, 1) and window.groups == 1 and unpadded:
+        # XLA runs a matrix product faster than the same convolution, on both platforms.
+        return _matrix_product(jax.lax.slice(x, (0, 0, 0, 0), x.shape, (1, *window.stride, 1)), kernel[0, 0])
+    return jax.lax.conv_general_dilated(
+        x,
+        kernel,
+        window_strides=window.stride,
+        padding=window.padding,  # type: ignore[arg-type]
+        rhs_dilation=window.dilation,
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        feature_group_count=window.groups,
+    )
+
+
+def _matrix_product(x: Array, matrix: Array) -> Array:
+    product = partial(jax.lax.dot_general, dimension_numbers=(((3,), (0,)), ((), ())))
+    if x.dtype != jnp.bfloat16 or jax.__version_info__ >= (0, 12):
+        return product(x, matrix)
+
+    # XLA's CPU backend in JAX 0.11 sums the matrix's gradient in bfloat16, where a sum of ones stops at 256, unless the
+    # product is float32. JAX 0.10 needs this too, for programs that it exports. On a GPU the sums are float32 already,
+    # and such a product would widen the whole cotangent.
+    def widened(x: Array, matrix: Array) -> Array:
+        return product(x, matrix, preferred_element_type=jnp.float32).astype(x.dtype)
+
+    y: Array = jax.lax.platform_dependent(x, matrix, cpu=widened, default=product)
+    return y

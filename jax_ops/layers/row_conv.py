@@ -9,10 +9,11 @@ from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike
 
 from jax_ops.core import library
+from jax_ops.core.batched import Summed
 from jax_ops.core.checks import Checks, as_int32
+from jax_ops.core.jit import jit
 from jax_ops.core.limits import MAX_CHANNELS
-from jax_ops.core.primitive import Linear, Op, differentiate
-from jax_ops.core.sharding import Shard, Summed
+from jax_ops.core.primitive import Linear, Op
 
 _check = Checks("row_conv")
 
@@ -37,10 +38,10 @@ def row_conv(x: ArrayLike, kernel: ArrayLike, *, lengths: ArrayLike | None = Non
         Array([21., 32.,  3.,  0.], dtype=float32)
     """
     lengths = None if lengths is None else _check.integers("lengths", lengths)
-    return _row_conv(_check.array("x", x), _check.array("kernel", kernel), lengths)  # type: ignore[no-any-return]
+    return _row_conv(_check.array("x", x), _check.array("kernel", kernel), lengths)
 
 
-@jax.jit
+@jit
 def _row_conv(x: Array, kernel: Array, lengths: Array | None) -> Array:
     if x.ndim < 2:
         _check.fail(ValueError, "x", "have shape [..., T, D]", x.shape)
@@ -55,21 +56,29 @@ def _row_conv(x: Array, kernel: Array, lengths: Array | None) -> Array:
     if lengths is not None:
         _check.shape_or_shared("lengths", lengths, batch, (), f"x {x.shape}")
         lengths = as_int32(lengths)
-    return _conv(x.astype(dtype), kernel.astype(library.computed_in(dtype)), lengths, backwards=False)[0]
+    wide = library.computed_in(dtype)
+    x = x.astype(wide if jax.typeof(x).weak_type else dtype)  # a weak array need not fit in the kernel's dtype
+    return _conv(x, kernel.astype(wide), lengths, backwards=False)[0].astype(dtype)
 
 
-# The primitives are the two sums of csrc/layers/row_conv.h. `_conv` is the first. `_taps` is the second, and also the
-# first if it is given a kernel. `_tangent` has no kernel: it holds both halves of `_conv`'s tangent together, so that
-# they transpose to one call.
+# The primitives are the two sums of csrc/layers/row_conv.h. `_conv` is the first. `_taps` is the second, which is the
+# kernel's gradient, and in the same pass also the first if it is given a kernel.
 
 
 def _conv_jvp(operands: Sequence[Any], tangents: Sequence[Any], *, backwards: bool, **_: Any) -> list[Array]:
-    (x, kernel, lengths), (moved_x, moved_kernel, _) = operands, tangents
-    if moved_kernel is None:
-        return _conv(moved_x, kernel, lengths, backwards=backwards)
-    if moved_x is None:
-        return _conv(x, moved_kernel, lengths, backwards=backwards)
-    return _tangent(x, kernel, lengths, moved_x, moved_kernel, backwards=backwards)
+    (x, kernel, lengths), (x_dot, kernel_dot, _) = operands, tangents
+    halves = [_conv(a, b, lengths, backwards=backwards)[0] for a, b in ((x_dot, kernel), (x, kernel_dot))]
+    return [halves[0] + halves[1]]
+
+
+def _conv_vjp(
+    cotangents: Sequence[Array], operands: Sequence[Any], wanted: Sequence[Any], *, backwards: bool
+) -> list[Array]:
+    x, kernel, lengths = operands
+    if wanted[0] is None or wanted[1] is None:
+        return _conv_transpose(cotangents, (wanted[0] or x, wanted[1] or kernel, lengths), backwards=backwards)
+    summed = ((), wanted[1].shared)
+    return _taps(cotangents[0], kernel, lengths, x, backwards=not backwards, count=kernel.shape[-2], summed=summed)
 
 
 def _conv_transpose(cotangents: Sequence[Array], operands: Sequence[Any], *, backwards: bool) -> list[Array]:
@@ -80,27 +89,11 @@ def _conv_transpose(cotangents: Sequence[Array], operands: Sequence[Any], *, bac
     return _taps(cotangents[0], None, lengths, x, backwards=not backwards, count=count, summed=(kernel.shared,))
 
 
-def _tangent_formula(
-    x: Array, kernel: Array, lengths: Array | None, moved_x: Array, moved_kernel: Array, *, backwards: bool, **_: Any
-) -> list[Array]:
-    halves = [_conv(a, b, lengths, backwards=backwards)[0] for a, b in ((moved_x, kernel), (x, moved_kernel))]
-    return [halves[0] + halves[1]]
-
-
-def _tangent_transpose(cotangents: Sequence[Array], operands: Sequence[Any], *, backwards: bool) -> list[Array]:
-    x, kernel, lengths, moved_x, moved_kernel = operands
-    if not (isinstance(moved_x, Linear) and isinstance(moved_kernel, Linear)):
-        half = (moved_x, kernel) if isinstance(moved_x, Linear) else (x, moved_kernel)
-        return _conv_transpose(cotangents, (*half, lengths), backwards=backwards)
-    summed = ((), moved_kernel.shared)
-    return _taps(cotangents[0], kernel, lengths, x, backwards=not backwards, count=kernel.shape[-2], summed=summed)
-
-
 def _taps_shapes(x: Any, kernel: Any, *_: Any, count: int, **__: Any) -> list[ShapeDtypeStruct]:
     return [*([] if kernel is None else [x]), ShapeDtypeStruct((count, x.shape[1]), library.computed_in(x.dtype))]
 
 
-def _lower_taps(call: Callable[..., Any], x: Array, *rest: Any, shard: Shard, backwards: bool, count: Any) -> Any:
+def _lower_taps(call: Callable[..., Any], x: Array, *rest: Any, platform: str, backwards: bool, count: Any) -> Any:
     """Scratch holds the sums of each thread of a large GPU, unless that is more than the input."""
     scratch = 2**20 * (min(count, 64) if isinstance(count, int) else 64)
     if isinstance(x.size, int):
@@ -109,15 +102,15 @@ def _lower_taps(call: Callable[..., Any], x: Array, *rest: Any, shard: Shard, ba
 
 
 def _taps_jvp(operands: Sequence[Any], tangents: Sequence[Any], *, summed: Summed, **params: Any) -> list[Any]:
-    (x, kernel, lengths, other), (moved_x, moved_kernel, _, moved_other) = operands, tangents
-    pairs = [(a, b) for a, b in ((moved_x, other), (x, moved_other)) if a is not None and b is not None]
+    (x, kernel, lengths, other), (x_dot, kernel_dot, _, other_dot) = operands, tangents
+    pairs = [(a, b) for a, b in ((x_dot, other), (x, other_dot)) if a is not None and b is not None]
     halves = [_taps(a, None, lengths, b, summed=summed[-1:], **params)[0] for a, b in pairs]
     taps = sum(halves[1:], halves[0]) if halves else None
     if kernel is None:
         return [taps]
-    if moved_x is None and moved_kernel is None:
+    if x_dot is None and kernel_dot is None:
         return [None, taps]
-    return [*_conv_jvp(operands[:3], tangents[:3], **params), taps]
+    return [*_conv.tangent(operands[:3], tangents[:3], backwards=params["backwards"]), taps]
 
 
 def _taps_transpose(cotangents: Sequence[Array], operands: Sequence[Any], *, backwards: bool, **_: Any) -> list[Array]:
@@ -126,19 +119,17 @@ def _taps_transpose(cotangents: Sequence[Array], operands: Sequence[Any], *, bac
         return _conv(x, cotangents[-1], lengths, backwards=backwards)
     if kernel is None:
         return _conv(other, cotangents[0], lengths, backwards=not backwards)
-    return _tangent_formula(other, kernel, lengths, *cotangents, backwards=not backwards)
+    return _conv_jvp((other, kernel, lengths), (*cotangents, None), backwards=not backwards)
 
 
 _conv: Op = Op(
-    "row_conv", core_ranks=(2, 2, 0), out_shapes=lambda x, *_, **__: [x], jvp=_conv_jvp, transpose=_conv_transpose
-)
-_tangent: Op = Op(
-    "row_conv_tangent",
-    core_ranks=(2, 2, 0, 2, 2),
+    "row_conv",
+    core_ranks=(2, 2, 0),
     out_shapes=lambda x, *_, **__: [x],
-    composed=_tangent_formula,
-    jvp=differentiate(_tangent_formula),
-    transpose=_tangent_transpose,
+    multilinear=True,
+    jvp=_conv_jvp,
+    vjp=_conv_vjp,
+    transpose=_conv_transpose,
 )
 _taps: Op = Op(
     "row_conv_grad",

@@ -1,11 +1,12 @@
 """Exporting, saving, loading and running a program."""
 
+import io
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,8 @@ from jax import Array, ShapeDtypeStruct
 
 from jax_ops.core import compat, library
 from jax_ops.core.checks import Checks
-from jax_ops.programs import derivatives, file, trees
+from jax_ops.programs import derivatives, file, format_1, statics, tracing, trees
+from jax_ops.programs.modules import Derivative, Modules
 
 _export, _run = Checks("export_program"), Checks("run_program")
 
@@ -24,31 +26,39 @@ class Program:
     """A traced function, with its derivatives and the arrays that it closed over.
 
     It comes from `export_program` or `load_program`. Calling it is `run_program`, and printing it lists its arguments.
+    It can be pickled and copied.
     """
 
     _header: dict[str, Any]
-    _modules: derivatives.Modules
+    _modules: Modules
     _weights: list[np.ndarray[Any, Any]]
 
     @property
     def platforms(self) -> tuple[str, ...]:
         """Those that it runs on."""
-        return tuple(self._modules.function.platforms)
+        return self._modules.platforms
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one file. If that fails, a file that was at `path` is left as it was."""
+        """Writes one file. If that fails, a file that was at `path` is left as it was. A pipe is written into."""
+        file.write(Path(path), self._packed())
+
+    def _packed(self) -> list[bytes]:
         if replaced := [name.split(".")[1] for name in self._header["kernels"] if library.is_replacement(name)]:
             raise ValueError(
                 f"Program.save: the kernel of {replaced[0]} was replaced in this process, so no other could find it. "
                 "Restart Python, and define it once."
             )
-        code = self._modules.code
-        contents = {
-            "modules": list(code),
-            "failures": self._modules.failures,
-            "weights": [[x.dtype.name, x.shape] for x in self._weights],
-        }
-        file.write(Path(path), self._header | contents, [*code.values(), *(x.tobytes() for x in self._weights)])
+        blobs = [*(module.code for module in self._modules.code.values()), *(x.tobytes() for x in self._weights)]
+        return file.pack(self._header | self._modules.to_header(), blobs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (b"".join(self._packed()),)
+
+    def __copy__(self) -> "Program":
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Program":
+        return self  # it never changes
 
     def __call__(self, *args: Any, like: Any = None) -> Any:
         return run_program(self, *args, like=like)
@@ -57,10 +67,14 @@ class Program:
         listed = ", ".join(f"{trees.name_of(path)}: {_form(x, key)}" for path, (x, key) in self._arguments.items())
         return f"<Program {self._header['name']}({listed}) for {', '.join(self.platforms)}>"
 
+    def _classes(self, side: str) -> list[Any] | None:
+        """The classes in the arguments or in the results. A program from format 1 does not know them."""
+        return None if self._header["classes"] is None else list(self._header["classes"][side])
+
     @cached_property
     def _arguments(self) -> dict[trees.Path, tuple[Any, str | None]]:
         """The shape of each, and the kind of random key that it is the data of, if any."""
-        shapes = self._modules.function.in_avals[len(self._weights) :]
+        shapes = self._modules.inputs[len(self._weights) :]
         return {tuple(path): (x, key) for (path, key), x in zip(self._header["arguments"], shapes, strict=True)}
 
     @cached_property
@@ -76,10 +90,10 @@ def export_program(
 
     Args:
         fn: Takes and returns pytrees of arrays. Arrays that it closes over, such as weights, are stored with it.
-        *example_args: Pytrees of arrays, numbers or `jax.ShapeDtypeStruct`s. Only shapes and dtypes are kept. A size
-            from `jax.export.symbolic_shape`, such as the batch's, may differ from call to call.
+        *example_args: Pytrees of arrays, numbers or `jax.ShapeDtypeStruct`s. Shapes, dtypes and static fields are
+            kept. A size from `jax.export.symbolic_shape`, such as the batch's, may differ from call to call.
         platforms: Of `"cpu"` and `"cuda"`. Exporting needs neither a GPU nor CUDA kernels.
-        order: The highest order of derivative to store, in both modes. A lower one exports faster.
+        order: The highest order of derivative to store, in every mix of modes. A lower one exports faster.
 
     Returns:
         A `Program`. Write it to a file with its `save`.
@@ -97,7 +111,9 @@ def export_program(
         _export.choice("each of platforms", name, library.PLATFORMS)
     order = _export.integer("order", order, minimum=0, limit=8)
     examples = {path: _shape_of(path, x) for path, x in trees.leaves_by_path("export_program", example_args).items()}
-    header: dict[str, Any] = {"name": getattr(fn, "__name__", "function"), "jax": jax.__version__}
+    header: dict[str, Any] = {"name": getattr(fn, "__name__", "function"), "jax": jax.__version__, "classes": {}}
+    if isinstance(fn, Program) and fn._header["classes"] is None:  # the examples say what format 1 did not store
+        fn = replace(fn, _header=fn._header | {"classes": {"arguments": statics.record(example_args), "results": []}})
 
     def unwrapped(*leaves: Array) -> list[Array]:
         header["arguments"] = [[path, _key_kind(x)] for path, x in zip(examples, leaves, strict=True)]
@@ -108,14 +124,15 @@ def export_program(
         result = fn(*jax.tree.unflatten(jax.tree.structure(example_args), wrapped))
         found = [jnp.asarray(x) for x in trees.leaves_by_path("export_program", result).values()]
         header.update(results=trees.describe(result), result_keys=[*map(_key_kind, found)])
+        header["classes"].update(arguments=statics.record(example_args), results=statics.record(result))
         return [*map(_key_data, found)]
 
     with compat.at_top_level():  # or the program would need as many devices as the caller's mesh has
         shapes = jax.eval_shape(unwrapped, *examples.values())
         function, weights = _hoist(jax.make_jaxpr(flat)(*shapes))
         operands = [ShapeDtypeStruct(x.shape, x.dtype) for x in (*weights, *shapes)]
-        modules = derivatives.export(function, operands, len(weights), names, order)
-    header["kernels"] = modules.kernels()
+        modules = tracing.export(function, operands, len(weights), names, order)
+    header["kernels"] = sorted({op for module in modules.code.values() for op in library.named_in(module.code)})
     return Program(header, modules, weights)
 
 
@@ -132,15 +149,23 @@ def load_program(path: str | os.PathLike[str]) -> Program:
         ...     jo.load_program(f"{folder}/sin.jaxops")
         <Program sin(args[0]: float32[3]) for cpu, cuda>
     """
-    path = Path(path)
-    header, blobs = file.read(path)
+    with Path(path).open("rb") as source:
+        return _load(source, Path(path))
+
+
+def _unpickle(data: bytes) -> Program:
+    """Pickles name this function, so it keeps its name and its module."""
+    return _load(io.BytesIO(data), "the pickled program")
+
+
+def _load(source: BinaryIO, path: Path | str) -> Program:
+    version, header, blobs = file.read(source, path)
     try:
-        names, failures, forms = header.pop("modules"), header.pop("failures"), header.pop("weights")
-        stored = zip(forms, blobs[len(names) :], strict=True)
-        weights = [np.frombuffer(blob, jnp.dtype(dtype)).reshape(shape) for (dtype, shape), blob in stored]
-        program = Program(
-            header, derivatives.Modules(dict(zip(names, blobs, strict=False)), dict(failures), len(weights)), weights
-        )
+        if version == 1:
+            header, blobs = format_1.migrate(header, blobs)
+        modules = Modules.from_header(header, blobs)
+        stored = zip(modules.inputs[: modules.weights], blobs[len(modules.code) :], strict=True)
+        program = Program(header, modules, [np.frombuffer(blob, x.dtype).reshape(x.shape) for x, blob in stored])
         missing = sorted(set(header["kernels"]) - set(library.names()))
         outside = [name.removeprefix(library.OUTSIDE) for name in missing if name.startswith(library.OUTSIDE)]
         if not missing:
@@ -157,14 +182,16 @@ def load_program(path: str | os.PathLike[str]) -> Program:
 
 def _read_through(program: Program) -> None:
     """Raises now what a first call would, where the header and the function do not fit each other or this JAX."""
-    function, header = program._modules.function, program._header
-    function.mlir_module()
+    modules, header = program._modules, program._header
+    if (function := modules.find(Derivative())) is None or not set(modules.platforms) <= set(library.PLATFORMS):
+        raise ValueError("it has no function for a known platform")
+    function.check(modules.inputs, modules.outputs, len(modules.platforms))
     repr(program)  # reads the arguments
-    if len(program._weights) + len(program._arguments) != len(function.in_avals):
+    if len(program._weights) + len(program._arguments) != len(modules.inputs):
         raise ValueError("two arguments have one path")
-    if any((x.shape, x.dtype) != (y.shape, y.dtype) for x, y in zip(program._weights, function.in_avals, strict=False)):
-        raise ValueError("the weights are not those of the function")
-    results = list(zip(function.out_avals, header["result_keys"], strict=True))
+    for side in ("arguments", "results"):
+        statics.check_like(None, program._classes(side))
+    results = list(zip(modules.outputs, header["result_keys"], strict=True))
     for x, kind in (*program._arguments.values(), *results):
         if kind is not None:
             jax.eval_shape(partial(_as_key, kind=kind), ShapeDtypeStruct(x.shape, x.dtype))
@@ -178,7 +205,8 @@ def run_program(program: Program, *args: Any, like: Any = None) -> Any:
 
     Args:
         program: From `export_program` or `load_program`.
-        *args: Pytrees with the keys, shapes and dtypes of the examples. A dict may stand for a class, by field name.
+        *args: Pytrees with the keys, shapes, dtypes and static fields of the examples. A dict of its arrays may stand
+            for a class, by field name.
         like: A pytree with the result's keys, whose classes the result then has.
 
     Returns:
@@ -193,7 +221,7 @@ def run_program(program: Program, *args: Any, like: Any = None) -> Any:
     if not isinstance(program, Program):
         _run.fail(TypeError, "program", "be a Program", type(program).__name__, "For a file, call load_program first.")
     modules, expected, given = program._modules, program._arguments, trees.leaves_by_path("run_program", args)
-    for x in (*modules.function.in_avals, *modules.function.out_avals):
+    for x in (*modules.inputs, *modules.outputs):
         if jax.dtypes.canonicalize_dtype(x.dtype) != x.dtype:
             raise TypeError(f"run_program: the program has {x.dtype} arrays, so it needs jax_enable_x64.")
     if given.keys() != expected.keys():
@@ -202,14 +230,16 @@ def run_program(program: Program, *args: Any, like: Any = None) -> Any:
             f"{side} {', '.join(sorted(map(trees.name_of, paths))[:8])}" for side, paths in sides.items() if paths
         ]
         raise TypeError(f"run_program: the arguments do not have the examples' structure: {'; '.join(listed)}.")
+    statics.check_arguments(args, program._classes("arguments"))
+    statics.check_like(like, program._classes("results"))
 
     operands = [*program._weights_on_device, *(_fitted(path, given[path], *form) for path, form in expected.items())]
     try:
-        modules.result_shapes(operands)
+        modules.types(operands)
     except ValueError as error:
         came = ", ".join(str(x.shape) for x in operands[modules.weights :])
         raise ValueError(f"run_program: the shapes {came} give no valid symbolic sizes for {program}.") from error
-    results = zip(modules.call(operands), program._header["result_keys"], strict=True)
+    results = zip(derivatives.run(modules, operands), program._header["result_keys"], strict=True)
     result = trees.build(program._header["results"], (_as_key(x, key) for x, key in results))
     return result if like is None else trees.shaped_like(result, like)
 

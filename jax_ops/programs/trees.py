@@ -8,20 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_ops.detection.detections import Detections
-from jax_ops.detection.match import Matches
-from jax_ops.detection.nms import Selection
-from jax_ops.detection.perspective import Warped
-from jax_ops.detection.rpn_targets import AnchorSamples
-from jax_ops.detection.sample import Samples
-from jax_ops.layers.resnet_unit import ConvNorm, UnitOutput
+from jax_ops.core.results import RESULT_CLASSES
 from jax_ops.strided.view import View
-
-# Their names and fields are stored in files.
-OUR_TYPES = {
-    kind.__name__: kind
-    for kind in (AnchorSamples, ConvNorm, Detections, Matches, Samples, Selection, UnitOutput, Warped)
-}
 
 Path = tuple[str | int, ...]
 
@@ -53,21 +41,28 @@ def name_of(path: Path, root: str = "args") -> str:
     return root + "".join(f"[{key!r}]" for key in path)
 
 
-def describe(tree: Any) -> Any:
-    """The structure of a result. Its leaves are in the order of `jax.tree.leaves`."""
-    if tree is None:
-        return None
-    if jax.tree_util.all_leaves([tree]):
-        return "array"
+def one_level(node: Any) -> tuple[list[tuple[str | int, Any]], Any]:
+    """A node's children with their keys, and its auxiliary data."""
     seen: list[Any] = []  # the first node that is asked about is the root
 
     def is_child(node: Any) -> bool:
         seen.append(node)
         return len(seen) > 1
 
-    children = [[_key(path[0]), describe(child)] for path, child in jax.tree.leaves_with_path(tree, is_leaf=is_child)]
+    structure: Any
+    children, structure = jax.tree.flatten_with_path(node, is_leaf=is_child)
+    return [(_key(path[0]), child) for path, child in children], structure.node_data()[1]
+
+
+def describe(tree: Any) -> Any:
+    """The structure of a result. Its leaves are in the order of `jax.tree.leaves`."""
+    if tree is None:
+        return None
+    if jax.tree_util.all_leaves([tree]):
+        return "array"
+    children = [[key, describe(child)] for key, child in one_level(tree)[0]]
     kind = type(tree)
-    if kind in (tuple, list) or kind in OUR_TYPES.values():
+    if kind in (tuple, list) or kind in RESULT_CLASSES.values():
         return {"type": kind.__name__, "children": children}
     if isinstance(tree, tuple) and hasattr(tree, "_fields"):
         return {"type": "namedtuple", "name": kind.__name__, "children": children}
@@ -91,4 +86,4 @@ def build(structure: Any, leaves: Iterator[Any]) -> Any:
         return _namedtuple(structure["name"], tuple(children))(*children.values())
     if kind in ("tuple", "list"):
         return (tuple if kind == "tuple" else list)(children.values())
-    return OUR_TYPES[kind](**children)
+    return RESULT_CLASSES[kind](**children)

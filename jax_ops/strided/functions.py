@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jax_ops.core import compat, library
 from jax_ops.core.checks import Checks
+from jax_ops.core.jit import jit
 from jax_ops.core.limits import MAX_ELEMENTS, check_loop
 from jax_ops.elementwise.promotion import common_dtype
 from jax_ops.strided.layout import Layout
@@ -61,18 +61,28 @@ def as_strided_add(x: ArrayLike, updates: ArrayLike, strides: int | Sequence[int
         Array([1., 2., 2., 1.], dtype=float32)
     """
     check = Checks("as_strided_add")
+    whole = view(check.operand("x", x))
+    if type(updates) is int and abs(updates) >= 2**31:
+        if jnp.issubdtype(whole.dtype, jnp.integer):
+            updates = check.converted("updates", updates, whole.dtype)
+        elif jnp.issubdtype(whole.dtype, jnp.inexact):
+            updates = float(check.concrete("updates", updates))
     updates = check.operand("updates", updates)
-    return _add(restrided(check, view(check.operand("x", x)), jnp.shape(updates), strides, offset), updates)  # type: ignore[no-any-return]
+    places = restrided(check, whole, jnp.shape(updates), strides, offset)
+    return _add(operand(check, "x", places), updates)
 
 
-@jax.jit
+@jit
 def _add(places: View, updates: Array) -> Array:
     check = Checks("as_strided_add")
     dtype, weak = common_dtype(check, x=places.base, updates=updates)
     _, (base,), (layout,) = flatten(check, places)
-    flat = flat_from(check, updates.astype(dtype), base.ndim - 1)
-    total = scatter(flat, layout, ShapeDtypeStruct(base.shape[-1:], dtype), base.astype(dtype))
-    return compat.weak_if(weak, total.reshape(places.base.shape))
+    # A weak operand has no say in the result's dtype, so it is not rounded to it before it is added.
+    wide = library.computed_in(dtype) if jnp.issubdtype(dtype, jnp.inexact) else dtype
+    base, updates = (x.astype(wide if jax.typeof(x).weak_type else dtype) for x in (base, updates))
+    flat = flat_from(check, updates, base.ndim - 1)
+    total = scatter(flat, layout, ShapeDtypeStruct(base.shape[-1:], base.dtype), base)
+    return compat.weak_if(weak, total.astype(dtype).reshape(places.base.shape))
 
 
 def unfold(x: ArrayLike | View, size: int, step: int = 1, *, axis: int = -1) -> Array:
@@ -120,7 +130,7 @@ def fold(windows: ArrayLike, length: int, step: int = 1, *, axis: int = -1) -> A
         Array([1., 1., 2., 1., 1., 0.], dtype=float32)
     """
     check = Checks("fold")
-    return _fold(  # type: ignore[no-any-return]
+    return _fold(
         check.operand("windows", windows),
         length=check.integer("length", length, minimum=0, limit=MAX_ELEMENTS),
         step=check.integer("step", step, minimum=1, limit=MAX_ELEMENTS),
@@ -128,7 +138,7 @@ def fold(windows: ArrayLike, length: int, step: int = 1, *, axis: int = -1) -> A
     )
 
 
-@partial(jax.jit, static_argnames=("length", "step", "axis"))
+@jit(static_argnames=("length", "step", "axis"))
 def _fold(windows: Array, *, length: int, step: int, axis: int) -> Array:
     check = Checks("fold")
     library.check_dtype("as_strided_add", "windows", windows.dtype, caller="fold")

@@ -55,7 +55,7 @@ _gather_op: Op = Op(
     core_ranks=(1,),
     flat=True,
     out_shapes=lambda x, layout: [ShapeDtypeStruct((layout.size,), x.dtype)],
-    lower=lambda call, x, shard, layout: call(x, **loop_attributes(x=layout)),
+    lower=lambda call, x, platform, layout: call(x, **loop_attributes(x=layout)),
     jvp=lambda operands, tangents, summed, layout: [gather(tangents[0], layout)],
     transpose=lambda cotangents, operands, layout: [scatter(cotangents[0], layout, operands[0].core)],
 )
@@ -79,7 +79,7 @@ def _scatter_lower(
 
 
 def _scatter_limits(sizes: Sizes, *_: Any, length: int, **__: Any) -> None:
-    """xla_ffi/strided/as_strided.h takes short items that share nothing as one."""
+    """xla_ffi/strided/as_strided.h merges short batch items into one, if they share no operand."""
     if length >= 64 or any(shape[:-1] != sizes.batch for shape in sizes.operands):
         sizes.check_items()
 

@@ -1,8 +1,9 @@
 """Views: a base array and a static layout."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -13,9 +14,13 @@ from jax.typing import ArrayLike
 
 from jax_ops.core import compat, library, options
 from jax_ops.core.checks import Checks
+from jax_ops.core.jit import jit
 from jax_ops.core.limits import MAX_ELEMENTS, check_loop
+from jax_ops.strided import markers
 from jax_ops.strided.layout import Layout
 from jax_ops.strided.primitives import gather
+
+_SCALAR = Layout()
 
 
 def view(x: "ArrayLike | View") -> "View":
@@ -43,17 +48,16 @@ class _OutOfRange(IndexError, ValueError):
     """An IndexError as in NumPy, and a ValueError as for any other layout that leaves its base."""
 
 
-@jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class View:
     """An array that is not stored: a static layout over `base`. Make one with `view`.
 
     `cast`, `add`, `subtract`, `multiply` and `divide` read it in place, and `copy` makes an array of it. Methods follow
-    NumPy's. Gradients flow to the base.
+    NumPy's. Comparisons, `bool` and `in` act on the elements. Gradients flow to the base.
 
-    It is a pytree whose one leaf is `base`. Leading axes that it takes over from the base unchanged are batch axes:
-    they stay sharded, and `vmap`, `scan` and `shard_map` may split a view along them. Map over its first axis only:
-    a transformation sees just the base, so mapping another axis of a square one goes wrong unnoticed.
+    It is a pytree of `base` and an empty array that shows what a transformation did to the axes. Leading axes that it
+    takes over from the base unchanged are batch axes: they stay sharded, and `vmap`, `scan` and `shard_map` may split
+    a view along them. Splitting it along another axis raises `ValueError`.
 
     Attributes:
         base: The array that holds the elements.
@@ -61,8 +65,10 @@ class View:
 
     base: Array
     # The base's axes after the batch axes, and a layout over them.
-    _tail: tuple[int, ...] = field(default=(), metadata={"static": True})
-    _core: Layout = field(default=Layout(), metadata={"static": True})
+    _tail: tuple[int, ...] = ()
+    _core: Layout = _SCALAR
+    # What it was unflattened from, where those two fields no longer say it.
+    _origin: "_Origin | None" = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -139,7 +145,7 @@ class View:
 
     def copy(self) -> Array:
         """The elements as a dense array."""
-        return _copy(self)  # type: ignore[no-any-return]
+        return _copy(_unmarked(self))
 
     def __getitem__(self, key: Any) -> "View":
         """Basic indexing, with static integers, slices of any step, `None` and `...`."""
@@ -150,6 +156,33 @@ class View:
             raise TypeError("View: a view with no axes has no length.")
         return self.shape[0]
 
+    def __iter__(self) -> Iterator["View"]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __bool__(self) -> bool:
+        return bool(self.copy())
+
+    def __contains__(self, value: Any) -> bool:
+        return bool(jnp.any(self == value))
+
+    def __eq__(self, other: Any) -> Array:  # type: ignore[override]
+        return self._compare(operator.eq, other)
+
+    def __ne__(self, other: Any) -> Array:  # type: ignore[override]
+        return self._compare(operator.ne, other)
+
+    def __lt__(self, other: Any) -> Array:
+        return self._compare(operator.lt, other)
+
+    def __le__(self, other: Any) -> Array:
+        return self._compare(operator.le, other)
+
+    def __gt__(self, other: Any) -> Array:
+        return self._compare(operator.gt, other)
+
+    def __ge__(self, other: Any) -> Array:
+        return self._compare(operator.ge, other)
+
     def __jax_array__(self) -> Array:
         return self.copy()
 
@@ -157,17 +190,23 @@ class View:
         return np.array(self.copy(), dtype, copy=copy)
 
     def __repr__(self) -> str:
-        if not hasattr(self.base, "shape"):  # jax.tree.map may put anything there
+        if not hasattr(self.base, "shape") or (self._origin and not self._origin.followed):
             return f"View({self.base!r})"
         return f"View(shape={self.shape}, dtype={self.dtype}, strides={self.strides}, offset={self.offset})"
 
+    def _compare(self, compare: Callable[[Any, Any], Array], other: Any) -> Array:
+        return compare(self.copy(), other.copy() if isinstance(other, View) else other)
+
     @property
     def _batch(self) -> tuple[int, ...]:
-        rank = self.base.ndim - len(self._tail)
-        if rank < 0 or self.base.shape[rank:] != self._tail:
-            hint = "A view can be mapped or split only along leading axes that it takes over unchanged."
-            Checks("View").fail(ValueError, "base", f"have a shape that ends in {self._tail}", self.base.shape, hint)
-        return self.base.shape[:rank]
+        shape = self.base.shape
+        rank = len(shape) - len(self._tail)
+        if rank < 0 or shape[rank:] != self._tail or (self._origin and not self._origin.followed):
+            expected = f"keep the axes {self._tail} that the layout is over"
+            got = f"shape {shape} from a transformation that split or moved them"
+            hint = "Map only along leading axes that the view takes over unchanged, or transform its .copy()."
+            Checks("View").fail(ValueError, "base", expected, got, hint)
+        return shape[:rank]
 
     @property
     def _layout(self) -> Layout:
@@ -183,6 +222,51 @@ class View:
         while rank and not Layout.of(layout.axes[rank:], layout.offset).fits(math.prod(shape[rank:])):
             rank -= 1
         return View(self.base, shape[rank:], Layout.of(layout.axes[rank:], layout.offset))
+
+
+@dataclass(frozen=True, eq=False)
+class _Origin:
+    """A View flattens to what it was unflattened from, since JAX compares the structures of related trees."""
+
+    static: tuple[tuple[int, ...], Layout]
+    marker: Any
+    followed: bool  # whether the View's own layout accounts for what happened to the base
+
+
+def _flatten(x: View) -> tuple[list[tuple[Any, Any]], tuple[tuple[int, ...], Layout]]:
+    static = x._origin.static if x._origin else (x._tail, x._core)
+    children = [(jax.tree_util.GetAttrKey("base"), x.base)]
+    if static != ((), _SCALAR):  # otherwise every axis is a batch axis
+        marker = x._origin.marker if x._origin else markers.marker_for(x.base, *static)
+        children.append((jax.tree_util.GetAttrKey("batch_axes"), marker))
+    return children, static
+
+
+def _unflatten(static: tuple[tuple[int, ...], Layout], children: Any) -> View:
+    """JAX and `jax.tree.map` put anything in the leaves, so a View that has lost its axes raises only when read."""
+    base, *marker = children
+    if not marker:
+        return View(base)
+    found = markers.follow(base, marker[0], *static)
+    if found == static and isinstance(base, jax.Array | np.ndarray):
+        return View(base, *static)  # type: ignore[arg-type]
+    return View(base, *(found or static), _Origin(static, marker[0], followed=found is not None))
+
+
+jax.tree_util.register_pytree_with_keys(View, _flatten, _unflatten)
+
+
+class _Unmarked(View):
+    """A View on its way into one of our own jitted functions. They move no axis, so the marker's cost is saved."""
+
+
+jax.tree_util.register_dataclass(_Unmarked, data_fields=["base"], meta_fields=["_tail", "_core", "_origin"])
+
+
+def _unmarked(x: View) -> View:
+    if x._origin:
+        _ = x._batch  # raises if it has lost its axes
+    return _Unmarked(x.base, x._tail, x._core)
 
 
 def _index(layout: Layout, key: tuple[Any, ...]) -> Layout:
@@ -277,7 +361,7 @@ def flat_from(check: Checks, x: Array, axis: int) -> Array:
 
 def operand(check: Checks, name: str, x: Any) -> Any:
     """An argument of an op that reads views, as `jax.jit` takes it."""
-    return x if isinstance(x, View) else check.operand(name, x)
+    return _unmarked(x) if isinstance(x, View) else check.operand(name, x)
 
 
 def flatten_for(op: str, *operands: Array | View) -> tuple[tuple[int, ...], list[Array], tuple[Layout, ...]]:
@@ -292,7 +376,7 @@ def heads_of(x: Array) -> View:
     return View(x, x.shape[-1:])
 
 
-@jax.jit
+@jit
 def _copy(x: View) -> Array:
     library.check_dtype("as_strided", "x", x.dtype)
     shape, (base,), (layout,) = flatten(Checks("as_strided"), x)

@@ -1,13 +1,17 @@
 """The registry, the loader and the handlers' own checks."""
 
+import re
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
 
 import jax_ops as jo
+from jax_ops import extend
 from jax_ops.core import library
-from tests.contract_table import CASES
 from tests.inputs import python
+from tests.specs import CASES
 
 
 def test_both_platforms_have_the_same_kernels():
@@ -27,27 +31,55 @@ def test_import_starts_no_backend():
     assert python(["-c", code]).stdout == "3\n"
 
 
+def import_with_library(folder, platform, content):
+    """Code that imports jax_ops from a copy in which one platform's library holds `content`, or is missing."""
+    name = f"_kernels.{platform}.so"
+    entries = {path.name: path for place in jo.__path__[::-1] for path in Path(place).iterdir() if path.name != name}
+    for path in entries.values():
+        (folder / path.name).symlink_to(path.absolute())
+    if content is not None:
+        (folder / name).write_bytes(content)
+    return f"""if True:
+        import importlib.util, sys
+        spec = importlib.util.find_spec("jax_ops")
+        spec.submodule_search_locations = [{str(folder)!r}]
+        jo = sys.modules["jax_ops"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(jo)
+    """
+
+
 @pytest.mark.parametrize(
-    ("error", "message"),
-    [("ModuleNotFoundError()", "built without CUDA: put nvcc"), ("ImportError('libx')", "failed to load (libx)")],
+    ("content", "message"),
+    [(None, "built without CUDA: put nvcc"), (b"junk", "failed to load ({}/_kernels.cuda.so: ")],
 )
-def test_a_missing_cuda_module_is_explained_on_first_gpu_use(error, message):
-    code = f"""if True:
-        import sys
-        class Refuse:
-            def find_spec(name, *_):
-                if name == "jax_ops._cuda":
-                    raise {error}
-        sys.meta_path.insert(0, Refuse)
-        import jax, jax_ops as jo, numpy as np
+def test_a_missing_cuda_library_is_explained_on_first_gpu_use(tmp_path, content, message):
+    code = """
+        import jax, numpy as np
         boxes = np.float32([[0, 0, 1, 1]])
         print(jo.box_iou(boxes, boxes))
         jax.jit(jo.box_iou).trace(boxes, boxes).lower(lowering_platforms=("cuda",))
     """
-    result = python(["-c", code])
+    result = python(["-c", import_with_library(tmp_path, "cuda", content) + code])
     assert result.stdout == "[[1.]]\n"
     assert "box_iou: jax_ops has no kernels for cuda" in result.stderr
-    assert message in result.stderr
+    assert message.format(tmp_path) in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(None, "jax_ops has no compiled kernels here"), (b"junk", "jax_ops' CPU library failed to load")],
+)
+def test_a_missing_cpu_library_is_explained_on_import(tmp_path, content, message):
+    result = python(["-c", import_with_library(tmp_path, "cpu", content)])
+    assert result.stderr.splitlines()[-1].startswith(f"ImportError: {message}")
+
+
+def test_the_kit_holds_every_file_that_it_includes():
+    root = Path(extend.include_dir())
+    files = [root / "jax_ops.h", *root.glob("csrc/**/*.*"), *root.glob("xla_ffi/**/*.*")]
+    included = {name for path in files for name in re.findall(r'#include "(.*)"', path.read_text())}
+    assert "csrc/common/launch.cuh" in included
+    assert [name for name in included if not (root / name).is_file()] == []
 
 
 def test_every_instruction_set_gives_the_same_bits():

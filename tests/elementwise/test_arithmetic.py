@@ -16,7 +16,7 @@ from jax.test_util import check_grads
 
 import jax_ops as jo
 from tests.elementwise.layouts import BROADCASTS
-from tests.inputs import COMPLEX, DTYPES, assert_close, assert_same, f32, normal, sample
+from tests.inputs import COMPLEX, DTYPES, FLOATS, assert_close, assert_same, f32, normal, sample
 
 OPS = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul, "divide": operator.truediv}
 nan, inf = np.nan, np.inf
@@ -28,12 +28,14 @@ def widen(x):
 
 @np.errstate(all="ignore")
 def check_value(name, x, y, got):
-    """Converts both to the result's dtype, computes exactly enough, and rounds."""
-    x, y = np.asarray(x).astype(got.dtype), np.asarray(y).astype(got.dtype)
+    """Converts both to the result's dtype, computes exactly enough, and rounds. Python numbers keep 32 bits."""
+    short = got.dtype in FLOATS and got.dtype.itemsize < 4
+    x, y = (np.asarray(v).astype(np.float32 if short and type(v) in (int, float) else got.dtype) for v in (x, y))
     if got.dtype.kind in "biu":
         assert_same(got, OPS[name](x, y))
     elif got.dtype.kind != "c":
-        assert_same(got, np.asarray(OPS[name](widen(x), widen(y))).astype(got.dtype))
+        exact = np.asarray(OPS[name](widen(x), widen(y)))
+        assert_same(got, exact.astype(np.float32 if short else float).astype(got.dtype))
     else:
         expected = OPS[name](widen(x), widen(y))
         finite = np.isfinite(expected)
@@ -62,9 +64,116 @@ def test_every_pair_of_dtypes_promotes_as_in_jax(device, rng, x64, left):
 def test_python_numbers_are_weak(device, name):
     for x, y in [(3, 2), (3, 2.0), (1j, 2), (2.1, np.ones(2, jnp.bfloat16)), (1000, np.int8(3))]:
         got, expected = getattr(jo, name)(x, y), getattr(jnp, name)(x, y)
-        assert got.weak_type == expected.weak_type
-        assert_same(got, expected)
+        assert (got.dtype, got.weak_type) == (expected.dtype, expected.weak_type)
+        if got.dtype == jnp.bfloat16:  # where JAX rounds the number first
+            check_value(name, x, y, got)
+        else:
+            assert_same(got, expected)
     assert jo.multiply(jo.view(2.0).broadcast_to(3), jnp.ones(3, jnp.float16)).dtype == np.float16
+
+
+@pytest.mark.parametrize("dtype", [t for t in FLOATS if t.itemsize < 4], ids=str)
+@pytest.mark.parametrize("wide", [False, True], ids=["x32", "x64"])
+def test_a_weak_operand_is_not_rounded_to_a_short_float(device, rng, dtype, wide):
+    """Some of the numbers overflow or underflow in `dtype`, and the others lie between two of its values."""
+    x = (normal(rng, 300) * 2.0 ** rng.integers(-12, 12, 300)).clip(-400, 400).astype(dtype)
+    with jax.enable_x64(wide):
+        for name, op in ((name, getattr(jo, name)) for name in OPS):
+            traced = jax.jit(lambda x, s, op=op: [op(x, s), op(x, jnp.full(300, s)), op(x, jo.view(s))])
+            for number in (2.0**17, 1e-8, 1.06, 1.003, 65_537, 500):
+                check_value(name, number, x, op(number, x))
+                for got in traced(x, number):
+                    assert got.dtype == dtype
+                    check_value(name, x, number, got)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.float8_e4m3fn])
+@pytest.mark.parametrize(("name", "scale"), [("multiply", 2.0**17), ("divide", 2.0**-17), ("divide", 2.0**17)])
+def test_derivatives_keep_a_weak_operand_in_float32(device, dtype, name, scale):
+    op, factor = getattr(jo, name), OPS[name](1, scale)
+    x = jnp.full(4096, 2.0**-9 if factor > 1 else 256, dtype)
+    value = float(x[0])
+    for_scale = value if name == "multiply" else -value / scale**2
+    gradients = jax.vjp(op, x, scale)[1](x)
+    assert (gradients[0].astype(float) == value * factor).all()
+    assert gradients[1].dtype == np.float32 and gradients[1] == 4096 * value * for_scale
+    assert (jax.jvp(lambda x: op(x, scale), (x,), (x,))[1].astype(float) == value * factor).all()
+    assert (jax.jvp(lambda s: op(x, s), (scale,), (scale,))[1].astype(float) == scale * for_scale).all()
+
+
+@pytest.mark.parametrize("wide", [False, True], ids=["x32", "x64"])
+@pytest.mark.parametrize("number", [2**31, -(10**12), 2**63, 10**25])
+def test_a_large_python_integer_keeps_its_value_in_an_inexact_result(device, wide, number):
+    with jax.enable_x64(wide):
+        for name, x in itertools.product(OPS, [f32([3]), np.array([3], jnp.bfloat16), np.complex64([3 + 1j])]):
+            check_value(name, x, float(number), getattr(jo, name)(jo.view(x), number))
+            check_value(name, float(number), x, getattr(jo, name)(number, x))
+        for other in (3, np.int8([3]), number):
+            got = jo.divide(other, number)
+            assert got.weak_type == isinstance(other, int)
+            assert_close(got, widen(other) / float(number), 2e-7)
+
+
+def test_a_large_python_integer_is_refused_in_an_integer_result():
+    with pytest.raises(ValueError, match=r"^add: y must fit in int32"):
+        jo.add(np.int32([1]), 2**40)
+
+
+def parts(z):
+    """As text, so that a comparison sees the sign of a zero and no sign of a NaN."""
+    return [repr(float(part)) for part in np.stack([np.real(z), np.imag(z)], -1).ravel()]
+
+
+@pytest.mark.parametrize("dtype", COMPLEX, ids=str)
+@np.errstate(all="ignore")
+def test_a_real_operand_is_not_made_complex(device, x64, dtype):
+    part = np.finfo(dtype).dtype
+    values = np.array([inf, -inf, nan, 0.0, -0.0, 3, -0.7], part)
+    re, im, real = (grid.ravel() for grid in np.meshgrid(values, values, values))
+    z = np.stack([re, im], -1).view(dtype).ravel()
+
+    @jax.jit
+    def run(z, r):
+        both_ways = [op(*pair) for op in (jo.add, jo.subtract, jo.multiply) for pair in ((z, r), (r, z))]
+        return [*both_ways, jo.divide(z, r)]
+
+    for operand in (real, real.astype(jnp.bfloat16), np.arange(z.size) % 3, -3.0, 0, True):
+        r = np.asarray(operand).astype(part)
+        expected = [*[(re + r, im)] * 2, (re - r, im), (r - re, -im), *[(re * r, im * r)] * 2, (re / r, im / r)]
+        for got, pair in zip(run(z, operand), expected, strict=True):
+            assert got.dtype == dtype
+            assert parts(got) == parts(np.stack(pair, -1).view(dtype))
+
+
+@pytest.mark.parametrize("dtype", COMPLEX, ids=str)
+@pytest.mark.parametrize("count", [1, 5], ids=["broadcast", "whole"])
+def test_derivatives_do_not_make_a_real_factor_complex(device, x64, dtype, count):
+    z, finite = np.full(5, complex(inf, 2), dtype), np.full(5, 1 + 1j, dtype)
+    real = np.full(count, 4, np.finfo(dtype).dtype)
+    for op, expected in [
+        (jo.multiply, complex(inf, 8)),
+        (lambda z, r: jo.multiply(r, z), complex(inf, 8)),
+        (jo.divide, complex(inf, 0.5)),
+    ]:
+        alone = lambda z, op=op: op(z, real)  # noqa: E731
+        pull = jax.vjp(alone, finite)[1]
+        found = [
+            pull(z)[0],
+            jax.vjp(op, finite, real)[1](z)[0],
+            jax.jvp(alone, (finite,), (z,))[1],
+            jax.jvp(pull, (finite,), (z,))[1][0],
+        ]
+        assert [x.tolist() for x in found] == [[expected] * 5] * 4
+    assert jax.jvp(partial(jo.multiply, z), (real,), (real,))[1].tolist() == [complex(inf, 8)] * 5
+    assert jax.jvp(partial(jo.divide, z), (real,), (real,))[1].tolist() == [complex(-inf, -0.5)] * 5
+
+
+@pytest.mark.parametrize(("left", "right"), [("complex64", "float32"), ("complex64", "bfloat16"), ("float16", float)])
+def test_a_real_or_weak_factor_is_read_in_place(device, left, right):
+    x, y = jnp.ones(4096, left), jnp.full(4096, 2.0, None if right is float else right)
+    compiled = jax.jit(jo.multiply).lower(x, y).compile()
+    assert compiled.as_text().count('custom_call_target="jax_ops_') == 1
+    assert compiled.memory_analysis().temp_size_in_bytes < 4096
 
 
 @given(
@@ -83,11 +192,11 @@ def test_values_and_gradients_for_any_broadcast(device, shapes, name, data):
 
 def expected_gradients(name, x, y, g):
     a, b, g = widen(x), widen(y), widen(g)
-    slopes = {"add": (1, 1), "subtract": (1, -1), "multiply": (b, a), "divide": (1 / b, -a / b**2)}[name]
+    derivatives = {"add": (1, 1), "subtract": (1, -1), "multiply": (b, a), "divide": (1 / b, -a / b**2)}[name]
     results = []
-    for operand, slope in zip((x, y), slopes, strict=True):
+    for operand, derivative in zip((x, y), derivatives, strict=True):
         padded = (1,) * (g.ndim - operand.ndim) + operand.shape
-        total = np.sum(g * slope, tuple(i for i, size in enumerate(padded) if size == 1)).reshape(operand.shape)
+        total = np.sum(g * derivative, tuple(i for i, size in enumerate(padded) if size == 1)).reshape(operand.shape)
         results.append(total if np.iscomplexobj(operand) else total.real)
     return tuple(results)
 
@@ -236,7 +345,8 @@ def test_division_of_zeros_infinities_and_nans(device, x64, dtype):
 def test_cpu_and_gpu_give_the_same_bits(gpu, rng, x64):
     for name, dtype in itertools.product(OPS, ["bfloat16", "float32", *COMPLEX]):
         x, y = (normal(rng, 5000, dtype=jnp.dtype(dtype)) for _ in "xy")
-        assert_same(*(getattr(jo, name)(*jax.device_put((x, y), d)) for d in (gpu, jax.devices("cpu")[0])))
+        for pair in [(x, y), (x.real, y), (x, y.real)][: 3 if dtype in COMPLEX else 1]:
+            assert_same(*(getattr(jo, name)(*jax.device_put(pair, d)) for d in (gpu, jax.devices("cpu")[0])))
 
 
 @pytest.mark.parametrize(

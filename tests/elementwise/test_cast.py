@@ -1,4 +1,5 @@
 import itertools
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -8,13 +9,14 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_ops as jo
+from tests.elementwise import oracle
 from tests.inputs import DTYPES, FLOATS, INTEGERS, assert_same, f32, normal, sample
-from tests.oracles import rounding as oracle
 
 pytestmark = pytest.mark.skipif(not oracle.IS_EXACT, reason="the oracle needs a long double of 64 digits or more")
 
 ROUNDINGS = ["nearest_even", "toward_zero", "stochastic"]
 KEY = np.array([0x12345678, 0x9ABCDEF0], np.uint32)
+DROPS_IMAGINARY_PARTS = pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")
 
 
 def stochastic(x, dtype=jnp.bfloat16, key=KEY):
@@ -80,6 +82,7 @@ def around_boundaries(rng, source, target):
     return np.concatenate([near, -near, noise])
 
 
+@DROPS_IMAGINARY_PARTS
 @pytest.mark.parametrize("source", DTYPES, ids=str)
 def test_every_pair_rounds_exactly(device, rng, x64, source):
     modes = list(itertools.product(ROUNDINGS, [False, True]))
@@ -124,18 +127,35 @@ def test_rounds_once(device):
         assert float(jo.cast(jnp.int64(2**60 + 2**52 + 1), jnp.bfloat16)) == 2**60 + 2**53
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.disable_jit()], ids=["eager", "jit", "disable_jit"])
 def test_host_data_is_not_narrowed_first_while_x64_is_off(device, wrap):
     def run():
         above = 1 + 2**-8 + 2**-30
         floats = [jo.cast(x, jnp.bfloat16) for x in (above, np.float64(above), np.array(above), [above])]
-        return floats, jo.cast(np.array([2**40, -(2**40)]), jnp.int8, saturate=True)
+        large = [jo.cast(x, jnp.float32) for x in (2**31, -(2**40), [2**40], np.int64(2**40), 2**63)]
+        return floats, large, jo.cast(np.array([2**40, -(2**40)]), jnp.int8, saturate=True)
 
-    floats, integers = wrap(run)()
+    floats, large, integers = wrap(run)()
+    assert [x.item() for x in large] == [2**31, -(2**40), 2**40, 2**40, 2**63]
     assert [float(x.sum()) for x in floats] == [1 + 2**-7] * 4
     assert integers.tolist() == [127, -128]
-    assert float(jo.cast(2**63, jnp.float32)) == 2**63
     assert jo.cast(np.array([1.5], ">f8"), jnp.float16).tolist() == [1.5]
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.int8])
+def test_dropping_an_imaginary_part_warns_the_caller_every_time(device, dtype):
+    z = jnp.array([1 + 2j])
+    for x in (z, z, jo.view(z)[::-1], np.array([1 + 2j]), [1 + 2j], 1 + 2j):
+        with pytest.warns(np.exceptions.ComplexWarning, match="^cast: .* discards the imaginary part") as seen:
+            assert jo.cast(x, dtype).item() == 1
+        assert [warning.filename for warning in seen] == [__file__]
+
+
+def test_casts_that_lose_no_imaginary_part_and_their_gradients_do_not_warn(device):
+    with warnings.catch_warnings(action="error"):
+        assert jo.cast(jnp.array(2j), bool).item() is True
+        assert jo.cast(np.array(2j), jnp.complex64).item() == 2j
+        assert jax.grad(lambda x: (jo.cast(x, jnp.complex64) * (3 + 1j)).real)(1.0) == 3
 
 
 def test_float8_overflows_or_saturates(device):
@@ -242,6 +262,7 @@ def test_the_gradient_is_the_cast_back_and_zero_where_clamped(device, rounding):
         assert_same(jax.jvp(run, (x,), (np.full(5, 3.1, np.float32),))[1], np.array(expected, jnp.float8_e4m3fn))
 
 
+@DROPS_IMAGINARY_PARTS
 @pytest.mark.parametrize(("source", "target"), list(itertools.permutations(["bfloat16", "float64", "complex64"], 2)))
 def test_gradients_through_views_match_jax(device, rng, x64, source, target):
     x, part = normal(rng, 4, 6, dtype=jnp.dtype(source)), jnp.asarray if target == "complex64" else jnp.real

@@ -7,15 +7,16 @@ import pytest
 
 import jax_ops as jo
 from tests.elementwise.layouts import LAYOUTS
+from tests.elementwise.oracle import draws
 from tests.inputs import assert_same, sample, unaligned
-from tests.oracles.rounding import draws
-from tests.oracles.strided import places
+from tests.strided.oracle import places
 
 KEY = np.array([1, 2], np.uint32)
 SIZES = [np.dtype(name) for name in ("uint8", "int16", "int32", "int64", "complex128")]
 
 
 @pytest.mark.parametrize("dtype", SIZES, ids=str)
+@pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")
 def test_every_path_reads_the_right_elements(device, rng, x64, dtype):
     x = sample(rng, (30_000,), dtype)
     others = {name: sample(rng, layout[0], dtype) for name, layout in LAYOUTS.items()}

@@ -29,8 +29,8 @@ def test_the_tutorial_builds_and_runs(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(extend.__file__).parents[2]), prepend=":")
     done = subprocess.run([sys.executable, "try_mish.py"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    slopes, passed, *skipped = done.stdout.splitlines()
-    assert f"`{slopes}`" in (ROOT / "docs/tutorial.md").read_text()
+    gradients, passed, *skipped = done.stdout.splitlines()
+    assert f"`{gradients}`" in (ROOT / "docs/tutorial.md").read_text()
     assert int(passed.split()[0]) >= (24 if jax.default_backend() == "gpu" else 12)
     assert all(re.match("Skipped (second order|platforms agree|sharding on cuda)", line) for line in skipped)
 

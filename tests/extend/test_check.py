@@ -25,6 +25,7 @@ RULES = [
         "vmap",
         "large batch",
         "control flow",
+        "second order in a loop",
     ),
     *("sharding", "unaligned operands", "empty batch", "hostile values", "export"),
 ]
@@ -44,7 +45,7 @@ def test_a_right_op_passes_every_rule(define, reference):
 def test_what_cannot_be_tried_is_listed(define):
     assert on_the_cpu(check_op(define(vjp=rules.vjp), *ARGS).skipped) == ["reference", "forward mode"]
     report = check_op(define(), *ARGS, reference=rules.reference)
-    assert on_the_cpu(report.skipped) == ["gradients", "forward mode", "second order"]
+    assert on_the_cpu(report.skipped) == ["gradients", "forward mode", "second order", "second order in a loop"]
     assert "has no gradient rule" in repr(report)
 
 
@@ -79,6 +80,12 @@ def _wrong_curvature(define):
     return define(vjp=lambda operands, cotangent: rules.vjp(jax.lax.stop_gradient(operands), cotangent))
 
 
+def _constant_under_custom_jvp(_):
+    op = jax.custom_jvp(lambda *args: jax.lax.stop_gradient(rules.reference(*args)))
+    op.defjvp(lambda args, tangents: (op(*args), jax.jvp(rules.reference, args, tangents)[1]))
+    return op
+
+
 def _traced_within(caller, then):
     """An op that is right, except where `caller` traces it."""
 
@@ -111,6 +118,7 @@ WRONG = {
     "vmap": lambda define: partial(define(), fault="first-item"),
     "large batch": _only_when_mapped(lambda size, y: y + (size > 1000)),
     "control flow": _traced_within("scan", lambda y: y + 1),
+    "second order in a loop": _constant_under_custom_jvp,
     "sharding": _only_when_mapped(lambda _, y: jax.pure_callback(np.copy, y, y, vmap_method="broadcast_all")),
     "unaligned operands": _traced_within("sliced", jnp.flip),
     "empty batch": _only_when_mapped(lambda _, y: y + 0 * jnp.isnan(y[0])),

@@ -15,7 +15,7 @@ from jax.test_util import check_grads
 
 import jax_ops as jo
 from tests.inputs import assert_close, assert_same, conv_norm, normal, unaligned
-from tests.oracles import layers as oracle
+from tests.layers import oracle
 
 FORMS = ["plain", "residual", "shortcut"]
 
@@ -46,6 +46,11 @@ def with_gradients(unit, **options):
         return result, pull(jax.tree.map(jnp.cos, result))
 
     return jax.jit(run)
+
+
+def with_statistics_of(source, given):
+    names = given.keys() & {"main", "shortcut"}
+    return given | {name: replace(given[name], mean=source[name].mean, var=source[name].var) for name in names}
 
 
 def identity(channels, dtype=np.float32):
@@ -80,8 +85,29 @@ def test_the_gradient_for_each_input_alone(rng, x64, form, training):
 
 @pytest.mark.parametrize(("form", "training"), [("residual", True), ("shortcut", True), ("plain", False)])
 def test_second_order(device, rng, x64, form, training):
-    run = jax.jit(lambda given: ours(**given, training=training))
-    check_grads(run, (arrays(rng, form, (2, 3, 2), (2, 3)),), order=2, eps=1e-6, atol=1e-4, rtol=1e-4)
+    start = arrays(rng, form, (2, 3, 2), (2, 3))
+    run = jax.jit(lambda given: ours(**with_statistics_of(start, given), training=training))
+    check_grads(run, (start,), order=2, eps=1e-6, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("training", [True, False], ids=["training", "inference"])
+def test_running_statistics_are_constants(device, rng, training):
+    """The loss has every result in it, as one with weight decay on the returned weights would."""
+    start = arrays(rng, "shortcut", (2, 2, 2), (1, 2), np.float32)
+
+    def loss(given):
+        def step(_):
+            return sum(jnp.sin(x).sum() for x in jax.tree.leaves(jo.resnet_unit(**given, training=training)))
+
+        return jax.lax.map(step, jnp.zeros(2)).sum()
+
+    def derivatives(loss):
+        return jax.jit(lambda given: jax.jvp(jax.grad(loss), (given,), (given,)))(start)
+
+    got = derivatives(loss)
+    assert_close(got, derivatives(lambda given: loss(with_statistics_of(start, given))))
+    for weights in (order[name] for order in got for name in ("main", "shortcut")):
+        assert weights.scale.all() and not weights.mean.any() and not weights.var.any()
 
 
 @pytest.mark.parametrize(
@@ -99,6 +125,54 @@ def test_the_convolutions_options(device, rng, x64, options):
     main = conv_norm(rng, 3, 2, 4 // options.get("groups", 1), 6, dtype=float)
     given = {"x": normal(rng, 2, 8, 7, 4, dtype=float), "main": main}
     assert_close(*(with_gradients(f, training=True, **options)(given) for f in (ours, oracle.resnet_unit)), 1e-11)
+
+
+@pytest.mark.parametrize("as_array", [np.array, jnp.array], ids=["numpy", "jax"])
+@pytest.mark.parametrize(
+    ("padding", "sides"), [(1, (1, 1, 1, 1)), ((0, 2), (0, 0, 2, 2)), ([[0, 1], [3, 2]], (0, 1, 3, 2))]
+)
+def test_options_as_arrays_mean_what_tuples_do(rng, as_array, padding, sides):
+    given = arrays(rng, "plain", (1, 5, 6), (1, 2), np.float32)
+    window = {"stride": (1, 2), "dilation": (2, 1), "groups": 1}
+    expected = oracle.resnet_unit(**given, **window, padding=(sides[:2], sides[2:]), training=False)[0]
+    options = {name: as_array(value) for name, value in (window | {"padding": padding}).items()}
+    assert_close(jax.jit(lambda given: ours(**given, **options, training=False)[0])(given), expected)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("side", [1, 3])
+def test_a_16_bit_kernels_gradient_is_summed_in_float32(device, dtype, side):
+    """Summed in 16 bits, ones stop at 256 or 2,048."""
+    x = jnp.ones((4, 32, 32, 2), dtype)
+
+    def total(kernel):
+        main = replace(identity(9), kernel=kernel)
+        return jo.resnet_unit(x, main, training=False, epsilon=0).y.astype(jnp.float32).sum()
+
+    gradient = jax.jit(jax.grad(total))(jnp.ones((side, side, 2, 9), dtype))
+    assert (gradient[side // 2, side // 2] == 4096).all()
+
+
+@pytest.mark.parametrize("how", ["auto", "explicit", "shard_map", "vmap", "program"])
+def test_a_bfloat16_matrix_product_under_each_transformation(rng, how):
+    """It is the one path that depends on the platform. Small integers make every sum exact."""
+    x, kernel = (rng.integers(-2, 3, shape).astype(jnp.bfloat16) for shape in [(4, 2, 2, 3), (1, 1, 3, 2)])
+    kind = AxisType.Explicit if how == "explicit" else AxisType.Auto
+    mesh = jax.make_mesh((4,), ("data",), (kind,), devices=jax.devices("cpu"))
+
+    def unit(x, kernel):
+        return jo.resnet_unit(x, replace(identity(2), kernel=kernel), training=False, activation=None, epsilon=0).y
+
+    run, images = unit, jax.device_put(x, NamedSharding(mesh, P("data")))
+    if how == "shard_map":
+        run = jax.shard_map(unit, mesh=mesh, in_specs=(P("data"), P()), out_specs=P("data"))
+    elif how == "vmap":
+        run, images = jax.vmap(lambda x, kernel: unit(x[None], kernel)[0], (0, None)), x
+    elif how == "program":
+        run, images = jo.export_program(unit, x, kernel, order=1), x
+    got = jax.jit(jax.grad(lambda x, kernel: (run(x, kernel).astype(jnp.float32) ** 2).sum() / 2, 1))(images, kernel)
+    rows = x.reshape(-1, 3).astype(float)
+    assert_same(got[0, 0], (rows.T @ rows @ kernel[0, 0].astype(float)).astype(jnp.bfloat16))
 
 
 def test_a_strided_shortcut(device, rng, x64):
@@ -158,7 +232,7 @@ def test_statistics_are_accurate_far_from_zero(device, rng, mean):
     np.testing.assert_allclose(out.main.var, x.astype(float).var((0, 1, 2)), rtol=3e-4)
 
 
-def test_a_constant_channel_gives_the_bias_and_the_relu_has_slope_0_at_0(device):
+def test_a_constant_channel_gives_the_bias_and_the_relu_has_derivative_0_at_0(device):
     run = lambda x, r: jo.resnet_unit(x, identity(3), residual=r, training=True).y  # noqa: E731
     y, pull = jax.vjp(run, jnp.full((2, 9, 9, 3), 1234.567), jnp.zeros((2, 9, 9, 3)))
     assert not y.any() and not any(gradient.any() for gradient in pull(jnp.ones_like(y)))
@@ -296,6 +370,8 @@ def test_a_training_step_makes_four_passes(rng):
         ({"stride": 0}, ValueError, "each entry of stride must be at least 1"),
         ({"dilation": (1, 2, 3)}, ValueError, "dilation must be one integer or two"),
         ({"padding": "same"}, ValueError, "padding must be one of 'SAME', 'VALID'"),
+        ({"padding": np.array([1, 1, 1, 1])}, ValueError, r"padding must be a name, an integer, \(height, width\)"),
+        ({"padding": np.array([1.0, 1.0])}, TypeError, "each entry of padding must be an integer"),
         ({"activation": "gelu"}, ValueError, "activation must be 'relu' or None"),
         ({"training": 1}, TypeError, "training must be True or False"),
         ({"axis_name": "data"}, ValueError, "axis_name must name distinct axes that are being mapped over"),
@@ -304,3 +380,8 @@ def test_a_training_step_makes_four_passes(rng):
 def test_errors_name_the_cause(change, error, message):
     with pytest.raises(error, match=f"^resnet_unit: {message}"):
         jo.resnet_unit(**{"x": np.ones((1, 5, 5, 3)), "main": identity(3), "training": True} | change)
+
+
+def test_channels_first_images_are_named(rng):
+    with pytest.raises(ValueError, match=r"^resnet_unit: .*Arrays are channels last"):
+        jo.resnet_unit(normal(rng, 2, 3, 8, 8), conv_norm(rng, 3, 3, 3, 4), training=False)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import jax_ops as jo
 from tests.inputs import assert_close, assert_same, f32, normal, unaligned
-from tests.oracles import layers as oracle
+from tests.layers import oracle
 
 TOLERANCE = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2e-6, "float64": 1e-13}
 
@@ -127,3 +127,10 @@ def test_dtypes_are_promoted():
 def test_errors_name_the_cause(change, error, message):
     with pytest.raises(error, match=f"^row_conv: {message}"):
         jo.row_conv(**{"x": np.ones((2, 4, 3)), "kernel": np.ones((2, 3))} | change)
+
+
+def test_a_weak_operand_is_not_rounded_to_the_others_dtype(device):
+    large, small = jnp.full((1, 1), 2.0**17), jnp.full((1, 1), 2.0**-7, jnp.float16)
+    for x, kernel in [(large, small), (small, large)]:
+        got = jo.row_conv(x, kernel)
+        assert got.dtype == jnp.float16 and got.item() == 1024

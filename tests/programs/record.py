@@ -1,9 +1,10 @@
-"""Adds to `saved/` a program and its answers for each row of the contract table that has none yet.
+"""Adds to `saved/` a program and its answers for each case with a kernel that has none yet.
 
-Run `python -m tests.programs.record` with the oldest supported JAX, whose programs every later one reads. These files
-stand for those that users have stored, so they are never rewritten or deleted.
+Run `make record`, which uses the oldest supported JAX, whose programs every later one reads. These files stand for
+those that users have stored, so they are never rewritten or deleted.
 """
 
+import functools
 from pathlib import Path
 
 import jax
@@ -11,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ops as jo
-from tests.contract_table import CASES
 from tests.gradients import with_gradients
 from tests.inputs import clustered_boxes, conv_norm, normal
+from tests.programs.format_1 import Layer, with_gradient
+from tests.specs import CASES
 
 FOLDER = Path(__file__).with_name("saved")
 
@@ -53,26 +55,34 @@ def model():
     return run, ({"x": normal(rng, 2, 4, 2, 2), "boxes": np.stack([anchors, anchors + 3])}, jax.random.key(0))
 
 
+# Has each kind of static field whose text does not depend on the version of Python.
+STATIC = (2.0, "a", None, frozenset([1, 2]), np.dtype("int8"), functools.partial(jnp.clip, max=1), range(200))
+
+
+def with_rules(layer, w):
+    """Has what format 2 added: static fields, nested derivatives, and a rule that differentiating removes."""
+    return with_gradient(lambda g: jnp.clip(g, -1, 1))(layer.x**3) * layer.scale[0] * with_gradient(jnp.negative)(w)
+
+
 def _symbolic(args):
     (b,) = jax.export.symbolic_shape("b")
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct((b, *x.shape[1:]), x.dtype), args)
 
 
-def main():
+def add_missing():
     for case in CASES:
         path = FOLDER / f"{case.name}.jaxops"
         if case.kernels and not path.exists():
             args = case.batch(np.random.default_rng(0), 2, n=4)
             run = with_gradients(case.call)
-            jo.export_program(run, *_symbolic(args), order=0).save(path)
             arrays = {f"in{i}": x for i, x in enumerate(args)} | {f"out{i}": x for i, x in enumerate(plain(run(*args)))}
+            jo.export_program(run, *_symbolic(args), order=0).save(path)
             np.savez_compressed(path.with_suffix(".npz"), **arrays)
             print("Wrote", path)
-    if not (path := FOLDER / "format-1.jaxops").exists():
+    if not (path := FOLDER / "format-2.jaxops").exists():
         run, (inputs, key) = model()
         jo.export_program(run, _symbolic(inputs), key).save(path)
         print("Wrote", path)
-
-
-if __name__ == "__main__":
-    main()
+    if not (path := FOLDER / "format-2-nested.jaxops").exists():
+        jo.export_program(with_rules, Layer(jnp.ones(2), STATIC), 1.0).save(path)
+        print("Wrote", path)

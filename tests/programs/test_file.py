@@ -1,10 +1,15 @@
 """The container, built here by hand from its description in docs/programs.md."""
 
 import collections
+import copy
 import hashlib
 import json
 import os
+import pickle
+import stat
 import struct
+import tempfile
+import tty
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +19,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jax_ops as jo
+from tests.programs.format_1 import FOLDER
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +50,7 @@ def split(data):
     return json.loads(data[28 : 28 + size]), data[28 + size : -32]
 
 
-def join(header, blobs, version=1):
+def join(header, blobs, version=2):
     text = header if isinstance(header, bytes) else json.dumps(header).encode()
     data = b"\x89JAXOPS\n" + struct.pack("<IQQ", version, 60 + len(text) + len(blobs), len(text)) + text + blobs
     return data + hashlib.sha256(data).digest()
@@ -88,11 +94,11 @@ def test_any_flipped_bit_is_refused(stored, load, data):
         (lambda data: b"", "is empty"),
         (lambda data: b"\x80\x04K\x01.", "is not a jax_ops program"),
         (lambda data: data + b"\n", "is damaged"),
-        (lambda data: join(*split(data), version=2), "has format version 2, and this jax_ops reads up to 1. Upgrade"),
+        (lambda data: join(*split(data), version=3), "has format version 3, and this jax_ops reads up to 2. Upgrade"),
         (lambda data: join([], b""), "its header cannot be read"),
         (lambda data: join(split(data)[0] | {"kernels": ["warp_drive"]}, split(data)[1]), "lacks: warp_drive. Upgrade"),
         (lambda data: join(split(data)[0] | {"kernels": [1]}, split(data)[1]), "cannot be read"),
-        (lambda data: join(split(data)[0] | {"weights": [["int32", [2, 1]]]}, split(data)[1]), "weights are not"),
+        (lambda data: join(split(data)[0] | {"weights": [["int32", [2, 1]]]}, split(data)[1]), "are not those of"),
         (lambda data: join(split(data)[0] | {"result_keys": ["dice"]}, split(data)[1]), "cannot be read .*dice"),
         (lambda data: join(split(data)[0] | {"jax": "9.0"}, bytes(len(split(data)[1]))), r"written with JAX 9\.0"),
     ],
@@ -142,14 +148,7 @@ def with_odd_bytes(rng, data, places):
     return bytes(data)
 
 
-def outside_the_bytecode(blobs, size):
-    """jaxlib's reader of MLIR trusts its input, and may abort."""
-    code = jax.export.deserialize(bytearray(blobs[:size])).mlir_module_serialized
-    start = blobs.index(code)
-    return [*range(start - 4), *range(start + len(code), len(blobs))]  # its length comes before it
-
-
-@pytest.mark.parametrize("part", ["sizes", "text", "header", "blobs"])
+@pytest.mark.parametrize("part", ["sizes", "text", "header"])
 def test_a_wrong_file_with_a_right_checksum_is_refused_or_works(load, tmp_path, rng, part):
     def run(inputs, key):
         return {"y": jo.row_conv(inputs["x"], np.ones((2, 1), np.float32)), "rest": (key, None)}
@@ -158,12 +157,11 @@ def test_a_wrong_file_with_a_right_checksum_is_refused_or_works(load, tmp_path, 
     jo.export_program(run, *args, order=0).save(tmp_path / "program")
     data = (tmp_path / "program").read_bytes()
     header, blobs = split(data)
-    text, places = json.dumps(header).encode(), outside_the_bytecode(blobs, header["blobs"][0])
+    text = json.dumps(header).encode()
     fuzzed = {
         "sizes": lambda: (start := with_odd_bytes(rng, data[:-32], range(8, 28))) + hashlib.sha256(start).digest(),
         "text": lambda: join(with_odd_bytes(rng, text, len(text)), blobs),
         "header": lambda: join(with_an_odd_value(rng, header), blobs),
-        "blobs": lambda: join(header, with_odd_bytes(rng, blobs, places)),
     }[part]
 
     refusals = collections.Counter()
@@ -175,10 +173,23 @@ def test_a_wrong_file_with_a_right_checksum_is_refused_or_works(load, tmp_path, 
             continue
         program.save(tmp_path / "copy")
         try:
-            jax.eval_shape(lambda program=program: [program(*args)][:0]) if part != "blobs" else repr(program)
+            jax.eval_shape(lambda program=program: [program(*args)][:0])
         except (TypeError, ValueError) as error:  # it may now take other arguments
             assert str(error).startswith("run_program: ")
     assert list(refusals) == ["load_program"]
+
+
+def test_a_wrong_format_1_wrapper_is_refused_or_loads(load, rng):
+    header, blobs = split((FOLDER / "format-1-effectful-0.10.2.jaxops").read_bytes())
+    start = blobs.index(b"ML\xefR")  # jaxlib's reader of MLIR trusts its input, and may abort
+    places = [*range(start - 4), *range(start + struct.unpack_from("<I", blobs, start - 4)[0], len(blobs))]
+    refusals = set()
+    for _ in range(400):
+        try:
+            repr(load(join(header, with_odd_bytes(rng, blobs, places), version=1)))
+        except ValueError as error:
+            refusals.add(str(error).partition(":")[0])
+    assert refusals == {"load_program"}
 
 
 def test_a_missing_file_or_folder(program, tmp_path):
@@ -209,3 +220,37 @@ def test_saving_keeps_a_link_and_the_permissions(program, stored, tmp_path):
     assert link.is_symlink()
     assert path.read_bytes() == stored
     assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_saving_writes_into_a_pipe(program, stored, tmp_path):
+    os.mkfifo(path := tmp_path / "pipe")
+    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        program.save(path)
+        assert reader.read() == stored
+    assert stat.S_ISFIFO(path.stat().st_mode)
+
+
+def test_saving_writes_into_a_device(program, stored):
+    ours, theirs = os.openpty()
+    with open(ours, "rb") as reader, open(theirs, "wb"):
+        tty.setraw(theirs)
+        program.save(os.ttyname(theirs))
+        assert reader.read(len(stored)) == stored
+
+
+def test_saving_writes_into_an_open_file_that_has_no_name(program, stored, tmp_path):
+    with tempfile.TemporaryFile(dir=tmp_path) as file:
+        program.save(f"/dev/fd/{file.fileno()}")
+        assert file.read() == stored
+    assert not list(tmp_path.iterdir())
+
+
+def test_saving_onto_a_folder_is_refused(program, tmp_path):
+    with pytest.raises(IsADirectoryError, match=r"Program\.save: "):
+        program.save(tmp_path)
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_called_program_can_be_copied(program, duplicate):
+    x = jnp.ones((3, 1))
+    assert program(x).tolist() == duplicate(program)(x).tolist() == [[3], [3], [1]]

@@ -14,6 +14,7 @@ from jax.test_util import check_grads
 
 import jax_ops as jo
 from tests.inputs import assert_close, assert_same, clustered_boxes, conv_norm, normal
+from tests.programs.format_1 import with_gradient
 
 KERNEL = normal(np.random.default_rng(5), 2, 3)
 
@@ -295,3 +296,23 @@ def test_bad_calls():
         jax.jit(lambda y: jo.export_program(lambda x: x + y, X) and y)(X)
     with pytest.raises(TypeError, match="call load_program first"):
         jo.run_program("model.jaxops", X)
+
+
+@pytest.mark.parametrize("platforms", [["cpu"], ["cpu", "cuda"]])
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("debug.print", lambda x: jax.debug.print("{}", x) or x),
+        ("debug.callback", lambda x: jax.debug.callback(print, x, ordered=True) or x),
+        ("pure_callback", lambda x: jax.pure_callback(np.sin, x, x)),
+    ],
+)
+def test_a_callback_is_named(name, call, platforms):
+    with pytest.raises(ValueError, match=f"^export_program: fn uses jax.{name}, and a program cannot call back"):
+        jo.export_program(lambda x: jax.lax.map(call, x), np.ones(2, np.float32), platforms=platforms)
+
+
+def test_a_callback_in_a_gradient_is_named():
+    program = jo.export_program(with_gradient(lambda g: jax.debug.print("{}", g) or g), 1.0, order=1)
+    with pytest.raises(NotImplementedError, match=r"no reverse derivative of order 1.*jax\.debug\.print"):
+        jax.grad(program)(1.0)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import jax_ops as jo
 from tests.inputs import DTYPES, assert_close, assert_same, f32, normal, sample
-from tests.oracles import strided as oracle
+from tests.strided import oracle
 
 
 @st.composite
@@ -152,3 +152,21 @@ X = np.zeros(6, np.float32)
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=f"^{message}"):
         call()
+
+
+def test_as_strided_add_does_not_narrow_a_python_number_or_a_weak_array(device):
+    low = jnp.full(1, -60_000, jnp.float16)
+    for add in (lambda s: jo.as_strided_add(low, s, ()), lambda s: jo.as_strided_add(jnp.full(1, s), low, (1,))):
+        total, gradient = jax.value_and_grad(lambda s, add=add: add(s)[0])(70_000.0)
+        assert (total.dtype, total, gradient) == (jnp.float16, 10_000, 1)
+        assert jax.jvp(add, (70_000.0,), (2.0,))[1] == 2
+    assert jo.as_strided_add(jnp.zeros(1), -(2**40), ()).item() == -(2**40)
+
+
+def test_a_layout_may_be_given_as_jax_arrays_under_jit(device):
+    shape, strides = jnp.array([2, 2]), jnp.array([1, 2])
+    assert jax.jit(lambda x: jo.as_strided(x, shape, strides))(jnp.arange(4)).tolist() == [[0, 2], [1, 3]]
+
+
+def test_short_items_of_a_fold_may_be_more_than_a_batch():
+    assert jax.eval_shape(lambda: jo.fold(jnp.zeros((2**32, 2, 2)), 3)).shape == (2**32, 3)

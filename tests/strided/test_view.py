@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_ops as jo
 from tests.inputs import assert_close, assert_same, normal, python
-from tests.oracles import strided as oracle
+from tests.strided import oracle
 
 READERS = {
     "cast": lambda v: jo.cast(v, jnp.float16),
@@ -98,7 +98,7 @@ def test_a_view_holds_its_base_and_passes_through_transformations(device, rng):
     x = jnp.asarray(normal(rng, 4, 5, 6))
     v, expected = jo.view(x)[:, ::-1].transpose(0, 2, 1), np.asarray(x)[:, ::-1].transpose(0, 2, 1)
     assert v.base is x and jo.view(v) is v
-    assert [leaf is x for leaf in jax.tree.leaves(v)] == [True]
+    assert [leaf is x for leaf in jax.tree.leaves(v) if leaf.size] == [True]
     assert repr(v) == "View(shape=(4, 6, 5), dtype=float32, strides=(30, 1, -6), offset=24)"
     assert_same(jax.jit(lambda v: v[1:])(v).copy(), expected[1:])
     assert_same(jax.vmap(lambda item: item.T.copy())(v), expected.transpose(0, 2, 1))
@@ -220,7 +220,8 @@ def test_options_from_the_environment(environment, expected):
         (lambda v: v.broadcast_to((3, 3)), ValueError, r"View.broadcast_to: shape must be one that \(2, 3\)"),
         (lambda v: v.diagonal(0, 1, -1), ValueError, "View.diagonal: axis2 must differ from axis1"),
         (lambda v: v[1].as_strided(4, 1), ValueError, "View.as_strided: the layout must stay within the base's 6"),
-        (lambda v: jax.vmap(jo.View.copy)(v.T), ValueError, r"View: base must have a shape that ends in \(2, 3\)"),
+        (lambda v: jax.vmap(jo.View.copy)(v.T), ValueError, r"vmap got inconsistent sizes(?s:.*)batch_axes"),
+        (lambda v: jax.tree.map(jnp.ravel, v.T).copy(), ValueError, r"View: base must keep the axes \(2, 3\)"),
         (
             lambda v: jo.options(stride_kernel_blacklist=["nms"]).__enter__(),
             ValueError,

@@ -1,12 +1,12 @@
-"""All rows of the contract table as one function, which compiles in less time than they do one by one."""
+"""The cases of all specs as one function, which compiles in less time than they do one by one."""
 
 import functools
 
 import jax
 import numpy as np
 
-from tests.contract_table import CASES
 from tests.gradients import with_gradients
+from tests.specs import CASES
 
 
 def arguments(rng, *batch):
@@ -14,7 +14,7 @@ def arguments(rng, *batch):
 
 
 def every_op(args):
-    """Each row's result and gradients, by its name."""
+    """Each case's result and gradients, by its name."""
     return {case.name: with_gradients(case.call)(*args[case.name]) for case in CASES}
 
 

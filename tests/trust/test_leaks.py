@@ -8,7 +8,7 @@ import sys
 import jax
 import pytest
 
-from tests.contract_table import CASES
+from tests.specs import CASES
 from tests.trust.every_op import arguments, compiled
 
 SMALLEST = 32  # bytes of the smallest block from malloc, which each of Python's counts for too
@@ -62,9 +62,9 @@ def in_use(device):
 
 
 def assert_no_leak(call, device, calls=10_000):
-    """A leak grows in each half of the calls, where a pool or a cache that fills up grows once."""
+    """A leak grows in every batch of calls. Pools and each thread's caches grow only now and then, until they fill."""
     counts = []
-    for part in (200, calls // 2, calls // 2):
+    for part in (200, *[calls // 2] * 5):
         for _ in range(part):
             jax.block_until_ready(call())
         counts.append(in_use(device))
@@ -90,7 +90,7 @@ def test_10_000_eager_calls_of_one_op_after_another(device, rng):
 
 @pytest.mark.parametrize("leak", [lambda: ctypes.CDLL(None).malloc(1), object], ids=["malloc", "python"])
 def test_the_smallest_leak_is_seen(leak):
-    kept, places = [None] * 20_000, itertools.count()
+    kept, places = [None] * 30_000, itertools.count()
 
     def call():
         kept[next(places)] = leak()

@@ -27,20 +27,20 @@ def assert_all_close(got, expected):
 
 
 def test_in_a_cond_in_a_while_loop(device, rng):
-    """Three turns take three items' arguments. The second's branch is not taken."""
+    """Three iterations take three items' arguments. The second's branch is not taken."""
 
     @jax.jit
-    def run(args, wanted, turns):
+    def run(args, wanted, steps):
         def item(i):
             return jax.tree.map(lambda x: x[i], args)
 
-        def turn(state):
+        def step(state):
             i, results = state
             store = lambda old: jax.tree.map(lambda x, y: x.at[i].set(y), old, every_op(item(i)))  # noqa: E731
             return i + 1, jax.lax.cond(wanted[i], store, lambda old: old, results)
 
         zeros = jax.tree.map(lambda x: jnp.zeros((3, *x.shape), x.dtype), jax.eval_shape(every_op, item(0)))
-        return jax.lax.while_loop(lambda state: state[0] < turns, turn, (0, zeros))[1]
+        return jax.lax.while_loop(lambda state: state[0] < steps, step, (0, zeros))[1]
 
     args = arguments(rng, 3)
     results = jax.device_get(run(args, np.array([True, False, True]), 3))

@@ -5,7 +5,7 @@ from threading import Barrier
 
 import jax
 
-from tests.contract_table import CASES
+from tests.specs import CASES
 from tests.trust.every_op import arguments, bits, compiled
 
 THREADS = 8

@@ -1,21 +1,17 @@
 """Inputs as people pass them either work, or get a message that names the op and the cause."""
 
+import inspect
+
 import jax
 import numpy as np
 import pytest
 
 import jax_ops as jo
-from tests.contract_table import CASES
-from tests.inputs import assert_close, assert_same, conv_norm, normal, regions
+from tests.detection.inputs import BOXES
+from tests.inputs import assert_close, assert_same
+from tests.specs import CASES, SPECS
 
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-
-POOLING = {
-    "roi_align": lambda x, rois, **options: jo.roi_align(x, rois, 2, **options),
-    "multiscale_roi_align": lambda x, rois, **options: jo.multiscale_roi_align(
-        [x, x[::2, ::2]], rois, 2, spatial_scales=(1, 0.5), **options
-    ),
-}
 
 
 def is_key(x):
@@ -37,8 +33,11 @@ def test_integers_in_place_of_floats(case, rng, dtype):
     """Boxes in whole pixels, and images. The values are small and positive, so that any dtype holds them."""
     args = [np.rint(abs(x) % 11 + 1) if x.dtype == np.float32 and x.ndim else x for x in case.batch(rng)]
     whole = [x.astype(dtype) if x.dtype == np.float32 and x.ndim else x for x in args]
-    if case.op in ("row_conv", "resnet_unit"):
-        with pytest.raises(TypeError, match=f"^{case.op}: x .*must have one of the dtypes float16, .*, got u?int"):
+    if not SPECS[case.op].takes_integers:
+        first, *_ = inspect.signature(getattr(jo, case.op)).parameters
+        with pytest.raises(
+            TypeError, match=f"^{case.op}: {first} .*must have one of the dtypes float16, .*, got u?int"
+        ):
             case.call(*whole)
         return
     for got, expected in zip(*(jax.tree.leaves(case.call(*given)) for given in (whole, args)), strict=True):
@@ -57,53 +56,86 @@ def test_text_for_numbers_and_floats_for_indices_masks_or_keys_are_named(case, r
                 case.call(*args[:i], value, *args[i + 1 :])
 
 
-@pytest.mark.parametrize("pool", POOLING.values(), ids=POOLING)
-def test_a_mask_is_pooled_as_zeros_and_ones(pool, rng):
-    mask, rois = rng.random((6, 7, 1)) < 0.5, regions(rng, 3, height=6, width=7)
-    assert_same(pool(mask, rois), pool(mask.astype(np.float32), rois))
-
-
-def test_the_rois_of_a_uint8_image_have_gradients(rng):
-    image, rois = rng.integers(256, size=(6, 7, 3), dtype=np.uint8), regions(rng, 3, height=6, width=7)
-    slopes = jax.grad(lambda rois, image: jo.roi_align(image, rois, 2).sum())
-    assert_same(slopes(rois, image), slopes(rois, image.astype(np.float32)))
-
-
-@pytest.mark.parametrize("op", POOLING)
-def test_torchvisions_call_is_told_all_that_differs(op):
-    features, rois = np.zeros((2, 3, 8, 8)), np.zeros((5, 5))
-    advice = rf"^{op}: rois must .* pass rois\[:, 1:\] and image_index=rois\[:, 0\].astype\(int\)\."
-    with pytest.raises(ValueError, match=advice + " .*layout='NCHW'"):
-        POOLING[op](features, rois)
-    with pytest.raises(ValueError, match=advice + "(?! )"):
-        POOLING[op](features, rois, layout="NCHW")
-
-
-def test_torchvisions_list_of_each_images_rois_is_named():
-    with pytest.raises(TypeError, match=r"^roi_align: rois must be an array, got a list .*pad them to the longest"):
-        jo.roi_align(np.zeros((2, 8, 8, 3)), [np.zeros((2, 4)), np.zeros((3, 4))], 2)
-
-
-@pytest.mark.parametrize(
-    ("shapes", "layout", "ending"),
-    [
-        ([(3, 8, 8), (3, 4, 4)], "NHWC", "If the channels come first, pass layout='NCHW'."),
-        ([(8, 8, 3), (4, 4, 3)], "NCHW", "If the channels come last, pass layout='NHWC'."),
-        ([(8, 8, 3), (4, 4, 5)], "NHWC", "got (4, 4, 5)."),
-    ],
-)
-def test_a_pyramid_in_the_other_layout_is_named(shapes, layout, ending):
-    with pytest.raises(ValueError, match="channels to match the first level") as caught:
-        jo.multiscale_roi_align([*map(np.zeros, shapes)], np.zeros((1, 4)), 2, spatial_scales=(1, 0.5), layout=layout)
-    assert str(caught.value).endswith(ending)
-
-
-def test_channels_first_images_are_named_by_resnet_unit(rng):
-    with pytest.raises(ValueError, match=r"^resnet_unit: .*Arrays are channels last"):
-        jo.resnet_unit(normal(rng, 2, 3, 8, 8), conv_norm(rng, 3, 3, 3, 4), training=False)
-
-
 def test_wide_integers_do_not_wrap_into_range(x64):
     wild = np.array([2**32 + 1, -(2**32) + 1, 1])
     assert jo.take_valid(np.array([5, 6]), wild).tolist() == [0, 0, 6]
     assert jo.sample_matches(jo.Matches(wild, wild, wild), key=None, num_samples=8).indices[:2].tolist() == [2, -1]
+
+
+BIG = 2**32 + 2**10  # float32 holds it, and it wraps to a harmless 1024
+
+
+def with_first(value, number):
+    return [with_first(value[0], number), *value[1:]] if isinstance(value, list) else number
+
+
+def outcome(op, arguments):
+    """The result's numbers, or None if it is refused by name."""
+    try:
+        result = getattr(jo, op)(**arguments)
+    except (ValueError, TypeError) as error:
+        assert str(error).startswith(f"{op}: ")
+        return None
+    return [np.asarray(x, float) for x in jax.tree.leaves(result.copy() if isinstance(result, jo.View) else result)]
+
+
+@pytest.mark.parametrize("wide", [False, True], ids=["x32", "x64"])
+@pytest.mark.parametrize("op", SPECS)
+def test_large_integers_do_not_wrap(op, wide):
+    """One that is used as a float gives what that float gives. Any other keeps its value or is refused."""
+    groups = SPECS[op].whole_numbers
+    usual = groups.arguments
+    with jax.enable_x64(wide):
+        assert outcome(op, usual) is not None
+        for name in (name for name, value in usual.items() if type(value) in (int, list)):
+            for number in (BIG, -BIG, np.int64(BIG) if wide else np.uint64(BIG)):
+                got = outcome(op, usual | {name: with_first(usual[name], number)})
+                if name in groups.sizes:
+                    assert got is None, name
+                    continue
+                stand_in = int(np.sign(number)) * 2**29 if name in groups.counts | groups.indices else float(number)
+                expected = outcome(op, usual | {name: with_first(usual[name], stand_in)})
+                may_refuse = groups.may_refuse or name in groups.indices | groups.fractions
+                if got is None:
+                    assert expected is None or may_refuse, name
+                elif name not in groups.fractions:  # of which only Python numbers are checked, and the rest clamped
+                    for x, y in zip(got, expected, strict=True):
+                        np.testing.assert_allclose(x, y, rtol=1e-5, atol=1e-5, err_msg=name)
+
+
+def test_large_integers_do_not_wrap_beside_traced_values_or_without_jit():
+    def clipped(height):
+        return jo.clip_boxes([[0, 0, 3000, 3000]], (height, BIG))
+
+    assert jax.jit(clipped)(5).tolist() == [[0, 0, 3000, 5]]
+    with pytest.raises(ValueError, match=r"^take_valid: indices must fit in int32"):
+        jax.jit(lambda i: jo.take_valid([1, 2], [i, np.int64(BIG)]))(0)
+    with jax.disable_jit():
+        assert clipped(5).tolist() == [[0, 0, 3000, 5]]
+        with pytest.raises(ValueError, match=r"^take_valid: indices must fit in int32"):
+            jo.take_valid([1, 2], [BIG])
+
+
+def test_large_integers_that_stay_integers_are_kept_or_refused():
+    send = jax.shard_map(
+        lambda: jo.send_recv([BIG], "a", source=0, target=0),
+        mesh=jax.sharding.Mesh(jax.devices("cpu")[:1], "a"),
+        in_specs=(),
+        out_specs=jax.P(),
+        check_vma=False,
+    )
+    program = jo.export_program(lambda x: x, 1, order=0)
+    for call in (send, lambda: program(BIG), lambda: jo.take_valid([BIG], [0])):
+        with pytest.raises(ValueError, match="must fit in int32 while jax_enable_x64 is off"):
+            call()
+    assert jo.take_valid(np.uint32([1]), [-1], fill=2**32 - 1).tolist() == [2**32 - 1]
+    assert jo.take_valid(np.uint8([1]), [-1], fill=-1).tolist() == [255]
+    assert jo.take_valid([False], [-1], fill=2**32).tolist() == [True]
+    with pytest.raises(ValueError, match=r"^clip_boxes: image_size must fit in 64 bits, .* Write it as a float"):
+        jo.clip_boxes(BOXES, (10**30, 1))
+    with jax.enable_x64(True):
+        assert jo.take_valid([1], [-1], fill=2**62 + 1).tolist() == [2**62 + 1]
+        with pytest.raises(ValueError, match=f"^take_valid: fill must fit in int32, got {BIG}"):
+            jo.take_valid(np.int32([1]), [-1], fill=BIG)
+        with pytest.raises(ValueError, match=f"^as_strided_add: updates must fit in int32, got {BIG}"):
+            jo.as_strided_add(np.int32([1]), BIG, ())

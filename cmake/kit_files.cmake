@@ -1,0 +1,38 @@
+# The files that are installed for the kit: what jax_ops.h includes on either platform, and the sources that
+# jax_ops_add_library compiles into each outside library.
+set(kit_files
+  csrc/common/batch.h
+  csrc/common/complex.h
+  csrc/common/device.h
+  csrc/common/divisor.h
+  csrc/common/element.h
+  csrc/common/floats.h
+  csrc/common/launch.cuh
+  csrc/common/numeric.h
+  csrc/common/pack.cuh
+  csrc/common/philox.h
+  csrc/common/rounding.h
+  csrc/common/simd.h
+  csrc/common/transpose_cpu.h
+  csrc/elementwise/access.cuh
+  csrc/elementwise/loop.h
+  csrc/elementwise/map.cuh
+  csrc/elementwise/map_cpu.h
+  csrc/elementwise/tile_cpu.cc
+  csrc/elementwise/tile_cpu.h
+  csrc/elementwise/tiling.h
+  csrc/elementwise/values.h
+  csrc/elementwise/walk_strips.cuh
+  csrc/elementwise/walk_tiles.cuh
+  xla_ffi/call.cc
+  xla_ffi/call.h
+  xla_ffi/context.h
+  xla_ffi/context_cpu.cc
+  xla_ffi/cublas.cu
+  xla_ffi/cublas.h
+  xla_ffi/dtypes.h
+  xla_ffi/elementwise/loop.h
+  xla_ffi/exports.cc
+  xla_ffi/extend/elementwise.h
+  xla_ffi/kernel.h
+)

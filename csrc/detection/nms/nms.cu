@@ -1,0 +1,81 @@
+// nms on the GPU: one launch, in which a team of blocks for each batch item sorts and then suppresses.
+#include "csrc/detection/nms/nms.h"
+#include "csrc/detection/nms/sort.cuh"
+#include "csrc/detection/nms/suppress.cuh"
+#include "csrc/detection/nms/team_shape.cuh"
+
+namespace jo {
+namespace {
+
+struct Plan {
+  TeamShape shape;
+  int64_t keys_at, work_at;  // offsets in an item's scratch, which starts with the barrier and the struck bits
+};
+
+constexpr int kBarrierBytes = 128;  // a cache line to itself
+
+template <typename T>
+constexpr int kLargeBlock = 4096 / sizeof(T);  // the most that static shared memory holds
+
+template <typename T>
+struct RankedCandidates : NmsCandidates<T> {
+  const RankKey<T>* ranked;
+
+  __device__ int IndexAt(int position) const { return ranked[position].index; }
+};
+
+template <typename T, int kThreads>
+__global__ __launch_bounds__(kThreads,
+                             kLargeBlock<T> / kThreads) void NmsKernel(const __grid_constant__ NmsParams<T> params,
+                                                                       const Plan plan) {
+  using Sort = TeamSort<T, kThreads>;
+  using Suppression = TeamSuppression<T, kThreads, RankedCandidates<T>>;
+  __shared__ union {
+    typename Sort::Shared sort;
+    typename Suppression::Shared suppression;
+  } shared;
+
+  const int item = blockIdx.x / plan.shape.size, n = params.num_boxes;
+  char* scratch = params.scratch.data + item * params.scratch.bytes;
+  Team team(plan.shape.size, reinterpret_cast<unsigned*>(scratch));
+  int kept = 0;
+  int32_t* indices = params.indices + int64_t{item} * params.max_output;
+
+  if (n > 0) {
+    auto* struck = reinterpret_cast<uint32_t*>(scratch + kBarrierBytes);
+    auto* keys = reinterpret_cast<RankKey<T>*>(scratch + plan.keys_at);
+    auto* work = reinterpret_cast<RankKey<T>*>(scratch + plan.work_at);
+    for (int i = team.thread(); i < CeilDiv(n, kWarpSize); i += team.threads()) struck[i] = 0;
+
+    const RankedCandidates<T> candidates = {{params, item}, keys};
+    const auto key_of = [&](int index) { return candidates.KeyAt(index); };
+    const auto placed = [](int, const RankKey<T>&) {};
+    Sort::SortRuns(team, shared.sort, key_of, n, keys, work, placed);
+    team.FirstSync();
+    Sort::MergeRuns(team, shared.sort, n, keys, work, placed);
+    kept =
+        Suppression(team, shared.suppression, candidates, RuleOf(params, item), {struck, work, plan.shape.round_size})
+            .Run(Sort::CountCandidates(keys, n), indices);
+  }
+  for (int64_t i = kept + team.thread(); i < params.max_output; i += team.threads()) indices[i] = -1;
+  if (team.thread() == 0) params.counts[item] = kept;
+}
+
+}  // namespace
+
+template <typename T>
+void Nms(CudaStream stream, const NmsParams<T>& params) {
+  const int64_t n = params.num_boxes, key_bytes = CeilDiv<int64_t>(n * sizeof(RankKey<T>), 16) * 16;
+  Plan plan;
+  plan.keys_at = kBarrierBytes + CeilDiv(n, 128) * 16;
+  plan.work_at = plan.keys_at + key_bytes;
+  params.scratch.Require(plan.work_at + Max<int64_t>(key_bytes, kMaskTileBytes));
+  plan.shape = ShapeTeams(kLargeBlock<T>, params.batch, n, params.scratch.bytes - plan.work_at);
+  const auto kernel = plan.shape.threads == kSmallBlock ? NmsKernel<T, kSmallBlock> : NmsKernel<T, kLargeBlock<T>>;
+  Launch(stream, plan.shape.grid(params.batch), kernel, params, plan);
+}
+
+template void Nms(CudaStream, const NmsParams<float>&);
+template void Nms(CudaStream, const NmsParams<double>&);
+
+}  // namespace jo

@@ -1,0 +1,1 @@
+"""Box formats, coding, anchors and overlaps."""

@@ -1,0 +1,1 @@
+"""The post-processing of a detector's head."""

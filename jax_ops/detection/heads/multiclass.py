@@ -1,0 +1,161 @@
+"""Suppression of boxes that have a score for each class."""
+
+from functools import partial
+from typing import Any
+
+import jax
+from jax import Array, ShapeDtypeStruct
+from jax.typing import ArrayLike
+
+from jax_ops.core.batched import leaving_out
+from jax_ops.core.checks import Checks
+from jax_ops.core.jit import jit
+from jax_ops.core.primitive import Op
+from jax_ops.detection.heads import detections
+from jax_ops.detection.heads.detections import Detections
+from jax_ops.detection.nms.take import take_repeatably
+
+_check = Checks("multiclass_nms")
+
+
+def multiclass_nms(
+    boxes: ArrayLike,
+    scores: ArrayLike,
+    iou_threshold: ArrayLike,
+    *,
+    max_output: int = 100,
+    score_threshold: ArrayLike | None = 0.05,
+    pre_nms_top_k: int | None = None,
+    pre_nms_top_k_per_class: int | None = None,
+    valid: ArrayLike | None = None,
+    background_class: int | None = None,
+    best_class_only: bool = False,
+    class_agnostic: bool = False,
+    from_logits: bool = False,
+    eta: ArrayLike = 1.0,
+    pixel_offset: bool = False,
+) -> Detections:
+    """Turns a table of class scores into detections: thresholds, top-k and `nms` for each class, in one call.
+
+    The result is exact, however many scores pass. Equal scores go to the lower box and then the lower class, and a NaN
+    score is never selected. One box may come back under several labels. Gradients reach `boxes` and `scores` through
+    the rows that were kept.
+
+    Args:
+        boxes: `[..., N, 4]`, or `[..., N, C, 4]` with a box for each class, as `(x1, y1, x2, y2)`.
+        scores: `[..., N, C]`.
+        iou_threshold: A box is dropped when its IoU with a kept box of its class exceeds this. Like `score_threshold`
+            and `eta`, it may be traced, and may have shape `[...]`.
+        max_output: The static length `K` of the result.
+        score_threshold: Only scores above this take part. `None` lets all.
+        pre_nms_top_k: Only this many of the best scores take part, after the limit for each class.
+        pre_nms_top_k_per_class: Only this many of each class's best scores take part.
+        valid: bool `[..., N]`. Only boxes where it is true take part.
+        background_class: A class that takes no part. Labels still count it.
+        best_class_only: Whether each box takes part with its best class alone.
+        class_agnostic: Whether boxes of different classes suppress each other too.
+        from_logits: Whether `scores` are logits. The threshold and the returned scores are then probabilities.
+        eta: As in `nms`.
+        pixel_offset: Whether a box's width is `x2 - x1 + 1`.
+
+    Returns:
+        `boxes` `[..., K, 4]`; `scores`, `labels` and `indices` `[..., K]`; and `count` `[...]`.
+
+    Examples:
+        >>> boxes = jnp.array([[0, 0, 10, 10], [1, 0, 11, 10]])
+        >>> found = jo.multiclass_nms(boxes, jnp.array([[0.9, 0.0], [0.8, 0.6]]), 0.5, max_output=3)
+        >>> found.indices.tolist(), found.labels.tolist()
+        ([0, 1, -1], [0, 1, -1])
+    """
+    return _multiclass_nms(
+        _check.array("boxes", boxes),
+        _check.array("scores", scores),
+        _check.array("iou_threshold", iou_threshold),
+        _check.array("eta", eta),
+        _check.optional("score_threshold", score_threshold),
+        _check.optional("valid", valid),
+        max_output=_check.integer("max_output", max_output, minimum=0),
+        top_k=_check.limit("pre_nms_top_k", pre_nms_top_k),
+        top_k_per_class=_check.limit("pre_nms_top_k_per_class", pre_nms_top_k_per_class),
+        background_class=None if background_class is None else _check.integer("background_class", background_class),
+        best_class_only=_check.flag("best_class_only", best_class_only),
+        class_agnostic=_check.flag("class_agnostic", class_agnostic),
+        from_logits=_check.flag("from_logits", from_logits),
+        pixel_offset=_check.flag("pixel_offset", pixel_offset),
+    )
+
+
+_COUNTS = ("max_output", "top_k", "top_k_per_class", "background_class")
+
+
+@jit(static_argnames=(*_COUNTS, "best_class_only", "class_agnostic", "from_logits", "pixel_offset"))
+def _multiclass_nms(
+    boxes: Array,
+    scores: Array,
+    iou_threshold: Array,
+    eta: Array,
+    score_threshold: Array | None,
+    valid: Array | None,
+    *,
+    top_k: int | None,
+    top_k_per_class: int | None,
+    background_class: int | None,
+    **options: Any,
+) -> Detections:
+    if scores.ndim < 2:
+        _check.fail(ValueError, "scores", "have shape [..., N, C]", scores.shape, "For one score a box, use nms.")
+    batch, (n, classes) = scores.shape[:-2], map(_check.static, scores.shape[-2:])
+    if boxes.shape not in ((*batch, n, 4), (*batch, n, classes, 4), (*batch, n, 1, 4)):
+        forms = f"{(*batch, n, 4)} or {(*batch, n, classes, 4)}"
+        _check.fail(ValueError, "boxes", f"have shape {forms} to match scores {scores.shape}", boxes.shape)
+    _check.count("the number of scores in an image", n, classes)
+    if valid is not None:
+        _check.mask("valid", valid, (*batch, n), f"scores {scores.shape}")
+    if background_class is not None and not 0 <= background_class < classes:
+        hint = "Pass None if there is no background class."
+        _check.fail(ValueError, "background_class", f"be one of the {classes} classes, from 0", background_class, hint)
+    dtype = _check.float_dtype(boxes=boxes, scores=scores)
+    boxes, scores = (detections.read_in_place(x, dtype) for x in (boxes, scores))
+    if score_threshold is not None:
+        score_threshold = _check.scalar("score_threshold", score_threshold, dtype, batch)[..., None]
+
+    per_class = boxes.ndim > scores.ndim and boxes.shape[-2] != 1
+    operands = (
+        scores,
+        boxes.reshape(*batch, n * (classes if per_class else 1), 4),
+        _check.scalar("iou_threshold", iou_threshold, dtype, batch),
+        _check.scalar("eta", eta, dtype, batch),
+        score_threshold,
+        valid,
+    )
+    found = _multiclass_op(
+        *jax.lax.stop_gradient(operands),
+        top_k=detections.binding(top_k, n * classes),
+        top_k_per_class=detections.binding(top_k_per_class, n),
+        background_class=-1 if background_class is None else background_class,
+        **options,
+    )
+
+    def gather(found: Detections, scores: Array, boxes: Array) -> tuple[Array, Array]:
+        take = partial(detections.take_from_levels, [boxes], dtype=dtype)
+        rows = take(found.indices * classes + found.labels) if per_class else take_repeatably(take, found.indices)
+        return rows, detections.take_scores([scores], found, options["from_logits"])
+
+    return detections.with_gradients(Detections(*found), gather, *operands[:2])
+
+
+def _workspace(
+    scores: ShapeDtypeStruct, _: Any, threshold: ShapeDtypeStruct, *__: Any, max_output: int, top_k: int, **options: Any
+) -> int:
+    n, classes = scores.shape
+    tables = 8 * classes * (options["top_k_per_class"] >= 0) + 12 * n * options["best_class_only"]
+    return int(tables + detections.scratch_bytes([n * classes], threshold.dtype, max_output, top_k=top_k))
+
+
+_multiclass_op = Op(
+    "multiclass_nms",
+    core_ranks=(2, 2, 0, 0, 1, 1),
+    out_shapes=lambda *cores, max_output, **_: detections.result_shapes(cores[2].dtype, max_output),
+    workspace=_workspace,
+    lower=leaving_out("max_output"),
+)

@@ -1,0 +1,1 @@
+"""Suppression, and gathering by its padded indices."""

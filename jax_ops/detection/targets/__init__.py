@@ -1,0 +1,1 @@
+"""Matching and sampling for training."""

@@ -1,0 +1,1 @@
+"""Ops that sample a feature map bilinearly."""

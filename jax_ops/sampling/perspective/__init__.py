@@ -1,0 +1,1 @@
+"""Straightening of quadrilaterals."""

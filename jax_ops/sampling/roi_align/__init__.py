@@ -1,0 +1,1 @@
+"""Pooling of upright regions."""

@@ -1,0 +1,43 @@
+import itertools
+
+import jax.numpy as jnp
+import numpy as np
+
+import jax_ops as jo
+from tests.detection.inputs import BOXES, large_sets, two_sets
+from tests.inputs import clustered_boxes, spoil
+from tests.op_spec import Case, Large, Limit, OpSpec, WholeNumbers
+
+
+def paths(rng, chosen):
+    for dtype, kind, (n, m) in itertools.product(chosen("float32", "float64"), ["iou", "ciou"], [(600, 3), (35, 300)]):
+        a, b = (spoil(rng, clustered_boxes(rng, 2, size)).astype(dtype) for size in (n, m))
+        yield (dtype, kind, n, m), jo.box_iou(a, b, kind=kind)
+
+
+SPEC = OpSpec(
+    "box_iou",
+    cases=[
+        Case("iou", jo.box_iou, lambda rng, n: two_sets(rng, n, 3)),
+        Case("giou", lambda a, b: jo.box_iou(a, b, kind="giou"), lambda rng, n: two_sets(rng, 3, n)),
+        Case(
+            "rows",
+            lambda a, b: jo.box_iou(a, b, kind="diou", all_pairs=False),
+            lambda rng, n: two_sets(rng, n, n),
+            kernels=0,
+        ),
+    ],
+    paths=[paths],
+    large=[
+        Large("rows", jo.box_iou, lambda rng: np.split(clustered_boxes(rng, 4106), [7]), axes=(0, None)),
+        Large("columns", jo.box_iou, lambda rng: np.split(clustered_boxes(rng, 9), [2]), axes=(None, 0), result_axes=1),
+        Large("images", jo.box_iou, large_sets),
+    ],
+    limits=[
+        Limit("box_iou: the number of boxes in a", 2**30, lambda n: jo.box_iou(jnp.zeros((n, 4)), jnp.zeros((1, 4)))),
+        Limit("box_iou: the number of boxes in b", 2**30, lambda n: jo.box_iou(jnp.zeros((1, 4)), jnp.zeros((n, 4)))),
+        Limit("box_iou: the number of elements", 2**20, lambda n: jo.box_iou(jnp.zeros((n, 4)), jnp.zeros((2**20, 4)))),
+        Limit("box_iou: the batch size", 2**30, lambda n: jo.box_iou(jnp.zeros((n, 1, 4)), jnp.zeros((1, 4)))),
+    ],
+    whole_numbers=WholeNumbers({"a": BOXES, "b": BOXES}),
+)

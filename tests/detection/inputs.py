@@ -1,0 +1,22 @@
+"""Inputs that the specs of several detection ops share."""
+
+import numpy as np
+
+from tests.inputs import clustered_boxes, normal
+
+BOXES, IMAGE = [[0, 0, 9, 9], [1, 0, 9, 9], [20, 20, 30, 30]], [2000, 2000]
+
+
+def two_sets(rng, n, m):
+    boxes = clustered_boxes(rng, n + m)
+    return boxes[:n], boxes[n:]
+
+
+def large_sets(rng):
+    return clustered_boxes(rng, 7, 99), clustered_boxes(rng, 7, 99)
+
+
+def head_arrays(rng, n, *classes):
+    """Deltas, scores, anchors and an image size."""
+    size = rng.uniform(200, 400, 2).astype(np.float32)
+    return normal(rng, n, 4) / 4, normal(rng, n, *classes), clustered_boxes(rng, n), size
