@@ -29,7 +29,7 @@ JAX := jax$(if $(DRIVER),[cuda$(shell [ $(DRIVER) -ge 580 ] && echo 13 || echo 1
 # A checkout's own builds compile no CUDA that the machine cannot run. Naming an architecture asks for it anyway.
 LOCAL := CMAKE_ARGS="-DJAX_OPS_CUDA=$(if $(DRIVER)$(CMAKE_CUDA_ARCHITECTURES),AUTO,OFF) $$CMAKE_ARGS"
 
-.PHONY: demo detect resnet train test test-versions test-oldest test-newest test-wheel test-jax test-install test-large \
+.PHONY: demo detect resnet train test test-xla test-versions test-oldest test-newest test-wheel test-jax test-install test-large \
 	test-notebooks test-peers record bench peers paddle lint format docs notebooks sanitize sanitize-cpu build sdist dist clean
 .NOTPARALLEL:
 
@@ -48,6 +48,9 @@ train: build $(VENV)/.train
 
 test: build $(VENV)/.test
 	$(LOCAL) $(BIN)/python -m pytest $(PYTEST_ON_ALL_CORES) $(ARGS)
+
+test-xla:
+	JAX_OPS_IMPLEMENTATION=xla $(MAKE) test
 
 # A missing Python is reported at once, not after the first suite.
 test-versions:

@@ -18,6 +18,7 @@ import numpy as np
 import pytest
 
 import jax_ops as jo
+from jax_ops.core.options import chosen_implementation
 
 jax.config.update("jax_num_cpu_devices", 4)
 hypothesis.settings.register_profile(
@@ -40,7 +41,7 @@ def pytest_addoption(parser):
 
 def pytest_report_header():
     where = f"the CPU and {jax.devices()[0].device_kind}" if "gpu" in PLATFORMS else "the CPU only: JAX sees no GPU"
-    return f"jax {jax.__version__}, running on {where}"
+    return f"jax {jax.__version__}, implementation {chosen_implementation.value!r}, running on {where}"
 
 
 def _group(item):
@@ -52,6 +53,11 @@ def _group(item):
 def pytest_itemcollected(item):
     if "gpu" in getattr(item, "fixturenames", ()):
         item.extra_keyword_matches.add("gpu")  # so that `-k gpu` selects every test that is for the GPU
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("kernels") and chosen_implementation.value == "xla":
+        pytest.skip("is about the kernels")
 
 
 def pytest_collection_modifyitems(items):
@@ -73,6 +79,13 @@ def device(request):
     """Runs a test once on each platform present, as the default device."""
     with jax.default_device(jax.devices(request.param)[0]):
         yield jax.devices(request.param)[0]
+
+
+@pytest.fixture(params=["xla"] if chosen_implementation.value == "xla" else ["kernel", "xla"])
+def implementation(request):
+    """Runs a test through the kernels and through the plain forms. `make test-xla` runs every test through those."""
+    with jo.options(implementation=request.param):
+        yield request.param
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from jax_ops.core import versions as _versions  # noqa: F401
 # isort: split
 from jax_ops import extend
 from jax_ops.collectives import send_recv
-from jax_ops.core.library import kernels
+from jax_ops.core.library import export_checks, kernels
 from jax_ops.core.options import options
 from jax_ops.detection.boxes.anchors import generate_anchors
 from jax_ops.detection.boxes.coder import clip_boxes, decode_boxes, encode_boxes
@@ -56,6 +56,7 @@ __all__ = [
     "decode_boxes",
     "divide",
     "encode_boxes",
+    "export_checks",
     "export_program",
     "extend",
     "fold",

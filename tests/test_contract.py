@@ -18,6 +18,7 @@ from jax.sharding import PartitionSpec as P
 from jax.test_util import check_grads
 
 import jax_ops as jo
+from jax_ops.core.options import chosen_implementation
 from jax_ops.extend import derivative_trials, trials
 from jax_ops.extend.subject import Subject
 from jax_ops.extend.trials import COLLECTIVES
@@ -58,6 +59,9 @@ def name_of(case):
     return case.name
 
 
+with_kernels = pytest.mark.parametrize("case", [case for case in CASES if case.kernels], ids=name_of)
+
+
 @pytest.fixture(params=CASES, ids=name_of)
 def case(request):
     return request.param
@@ -78,17 +82,22 @@ def kernel_calls(function, *args):
     return jax.jit(function).lower(*args).compile().as_text().count('custom_call_target="jax_ops_')
 
 
+def expected_calls(case):
+    return 0 if chosen_implementation.value == "xla" else case.kernels
+
+
 def cpu_mesh(shape, names, kind):
     return jax.make_mesh(shape, names, (kind,) * len(names), devices=jax.devices("cpu")[: int(np.prod(shape))])
 
 
 def test_every_public_op_has_a_row():
     functions = {name for name in jo.__all__ if inspect.isfunction(getattr(jo, name))}
-    take_no_arrays = {"generate_anchors", "kernels", "options", "load_program"}
+    take_no_arrays = {"export_checks", "generate_anchors", "kernels", "options", "load_program"}
     have_no_batch_axes = {"export_program", "run_program", "send_recv"}
     assert {case.op for case in CASES} == functions - take_no_arrays - have_no_batch_axes
 
 
+@pytest.mark.kernels
 def test_every_kernel_is_reached_by_a_row(rng):
     text = "".join(jax.jit(with_gradients(case.call)).lower(*case.batch(rng)).as_text() for case in CASES)
     assert set(re.findall(r"custom_call @jax_ops_(\w+)", text)) == {kernel.op for kernel in jo.kernels()}
@@ -128,14 +137,15 @@ def test_works_under_strict_promotion(case, rng):
 def test_batch_axes_and_nested_vmap_match_a_loop(case, device, rng, row):
     run = with_gradients(case.call)
     trials.nested_vmap(row(), run, jax.vmap(run, in_axes=1, out_axes=1), wrap=lambda eager: eager)
-    assert kernel_calls(jax.vmap(jax.vmap(case.call)), *case.batch(rng, 2, 3)) == case.kernels
+    assert kernel_calls(jax.vmap(jax.vmap(case.call)), *case.batch(rng, 2, 3)) == expected_calls(case)
 
 
 def test_partly_mapped_vmap_matches_a_loop(case, device, rng, row):
     """The batch size equals the box count, so a confused axis would raise no error."""
     trials.partly_mapped(row(n=5), size=5)
     args = case.batch(rng, 5)
-    assert all(kernel_calls(mapped, *args) == case.kernels for mapped in trials.partial_maps(case.call, len(args)))
+    for mapped in trials.partial_maps(case.call, len(args)):
+        assert kernel_calls(mapped, *args) == expected_calls(case)
 
 
 def test_inside_control_flow(device, row):
@@ -263,13 +273,26 @@ def test_exports_for_both_platforms_with_a_symbolic_batch(device, row):
     trials.export(row())
 
 
-def test_other_platforms_are_refused(case, rng):
-    traced = jax.jit(case.call).trace(*case.batch(rng))
-    if case.kernels:
-        with pytest.raises(
-            NotImplementedError, match=f"{case.kernel or case.op}: jax_ops runs on cpu and cuda, not on tpu"
-        ):
-            traced.lower(lowering_platforms=("tpu",))
+@with_kernels
+def test_the_plain_form_agrees_with_the_kernel(case, device, rng, row):
+    batch, run = case.batch(rng, 3, n=20), compiled(case.call)
+    with jo.options(implementation="kernel"):
+        expected = run(*batch)
+    with jo.options(implementation="xla"):
+        assert "custom_call @jax_ops_" not in run.lower(*batch).as_text()
+        assert_close(run(*batch), expected)
+        trials.hostile_values(row(n=20))
+
+
+@with_kernels
+def test_exports_for_every_platform_without_float64(case, rng):
+    run, batch, checks = compiled(case.call), case.batch(rng, 2), jo.export_checks()
+    with jo.options(implementation="auto"):
+        elsewhere = run.trace(*batch).lower(lowering_platforms=("tpu", "rocm")).as_text()
+        leaves = jax.jit(lambda *batch: jax.tree.leaves(run(*batch)))
+        everywhere = jax.export.export(leaves, platforms=("cpu", "cuda", "tpu"), disabled_checks=checks)(*batch)
+    assert not re.search(r"custom_call @jax_ops_|[<x]f64>", elsewhere)
+    assert "custom_call @jax_ops_" in everywhere.mlir_module()
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if not case.any_shape], ids=name_of)

@@ -7,7 +7,7 @@ one of size 1 is shared: the kernel reads it with stride 0. So `vmap` only ever 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import repeat
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +16,13 @@ from jax import Array, ShapeDtypeStruct
 from jax.core import ShapedArray
 from jax.interpreters import batching, mlir
 
-from jax_ops.core import compat, library
+from jax_ops.core import compat, library, plain
 from jax_ops.core.checks import Checks
+from jax_ops.core.implementation import uses_kernel
 from jax_ops.core.limits import Sizes
+from jax_ops.core.options import chosen_implementation
+from jax_ops.core.plain import Form, Summed
 from jax_ops.core.sharding import lowering
-
-Summed = tuple[tuple[int, ...], ...]  # for each result, the batch axes that it is summed over; empty for none at all
 
 
 def leaving_out(*names: str) -> Callable[..., Sequence[Array]]:
@@ -47,17 +48,17 @@ class BatchedPrimitive:
         workspace: Callable[..., int] | None,
         limits: Callable[..., None] | None,
         lower: Callable[..., Sequence[Array]] | None,
+        plain: Form | None,
         composed: Callable[..., Sequence[Array]] | None,
     ) -> None:
         self.name, self._kernel = name, kernel or name
         self._core_ranks, self._flat, self._limits = tuple(core_ranks), flat, limits
         self._out_shapes, self._workspace, self._composed = out_shapes, workspace, composed
-        self._lower = lower or leaving_out()
+        self._lower, self._plain = lower or leaving_out(), plain
 
         self._primitive = compat.new_primitive(library.target(self._kernel))
         self._primitive.def_abstract_eval(self._abstract_eval)
-        mlir.register_lowering(self._primitive, self._refuse)
-        for platform in library.PLATFORMS:
+        for platform in (None, *library.PLATFORMS):
             mlir.register_lowering(self._primitive, partial(self._lowering, platform), platform=platform)
         batching.primitive_batchers[self._primitive] = self._batch
         if extras:
@@ -68,6 +69,7 @@ class BatchedPrimitive:
         given = [(x, x.ndim - rank) for x, rank in zip(operands, self._core_ranks, strict=True) if x is not None]
         batch_rank = max(rank for _, rank in given)
         arrays = compat.vary_alike([jax.lax.expand_dims(x, range(batch_rank - rank)) for x, rank in given])
+        params["implementation"] = chosen_implementation.value
         return list(self._primitive.bind(*arrays, absent=absent, summed=summed, **params))
 
     def _with_gaps(self, values: Sequence[Any], absent: tuple[int, ...]) -> list[Any]:
@@ -94,7 +96,7 @@ class BatchedPrimitive:
         ]
 
     def _abstract_eval(
-        self, *avals: ShapedArray, absent: tuple[int, ...], summed: Summed, **params: Any
+        self, *avals: ShapedArray, absent: tuple[int, ...], summed: Summed, implementation: str, **params: Any
     ) -> list[ShapedArray]:
         if self._composed is None:
             library.check_dtype(self._kernel, "operand 0", avals[0].dtype, caller=self.name)
@@ -145,15 +147,25 @@ class BatchedPrimitive:
 
         return list(self._lower(call, *self._with_gaps(arrays, absent), platform=platform, **params))
 
-    def _refuse(self, ctx: mlir.LoweringRuleContext, *_: Any, **__: Any) -> NoReturn:
-        library.refuse_platforms(self.name, compat.lowering_platforms(ctx))
-
-    def _lowering(self, platform: str, ctx: mlir.LoweringRuleContext, *values: Any, **params: Any) -> Any:
-        if self._composed is None and not compat.is_exporting(ctx):  # a program may run where there are more kernels
-            library.check_loaded(self.name, self._kernel, platform)
+    def _lowering(
+        self, platform: str | None, ctx: mlir.LoweringRuleContext, *values: Any, implementation: str, **params: Any
+    ) -> Any:
         if self._composed is not None:
-            return mlir.lower_fun(partial(self._compose, ctx.avals_out, **params), multiple_results=True)(ctx, *values)
-        return lowering.lower_kernel(ctx, partial(self._run, platform, **params), values)
+            with chosen_implementation(implementation):
+                composed = partial(self._compose, ctx.avals_out, **params)
+                return mlir.lower_fun(composed, multiple_results=True)(ctx, *values)
+        has_form = self._plain is not None
+        if uses_kernel(self.name, self._kernel, platform, ctx, asked=implementation, has_plain_form=has_form):
+            assert platform is not None
+            return lowering.lower_kernel(ctx, partial(self._run, platform, **params), values)
+        return plain.lower(ctx, partial(self._run_plain, ctx.avals_out, **params), values)
+
+    def _run_plain(self, avals: Sequence[Any], *arrays: Array, absent: tuple[int, ...], **params: Any) -> list[Array]:
+        assert self._plain is not None
+        rank = self._batch_rank(arrays[0], absent)
+        if any(size == 0 for x in arrays for size in x.shape[:rank]) or all(x.size == 0 for x in avals):
+            return [jnp.zeros(x.shape, x.dtype) for x in avals]
+        return list(self._plain(*self._with_gaps(arrays, absent), batch_rank=rank, **params))
 
     def _compose(self, avals: Sequence[Any], *arrays: Array, absent: tuple[int, ...], **params: Any) -> list[Array]:
         assert self._composed is not None

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,7 +14,6 @@ import numpy as np
 PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}  # JAX's name for each, and XLA's
 OUTSIDE = "extend."
 _Handlers = dict[str, tuple[int, tuple[str, ...]]]  # for each platform, an address and its dtypes, if they are known
-_USE_THE_CPU = "run it on the CPU, with jax.device_put(x, jax.devices('cpu')[0]) or JAX_PLATFORMS=cpu."
 
 
 @dataclass(frozen=True)
@@ -47,6 +46,23 @@ def kernels() -> KernelTable:
         [('float32', 'float64')]
     """
     return KernelTable(sorted(_kernels.values(), key=lambda k: (k.op, k.platform)))
+
+
+def export_checks() -> list[Any]:
+    """Lets `jax.export.export` write our custom calls, which it refuses since JAX does not know them to be stable.
+
+    They are stable: what one release of jax_ops exports runs on every later one. Import jax_ops where it is to run.
+
+    Returns:
+        The argument `disabled_checks`. It covers the ops that `define_op` has made so far, too.
+
+    Examples:
+        >>> boxes = jnp.array([[0.0, 0, 2, 2], [0, 0, 2, 1]])
+        >>> exported = jax.export.export(jax.jit(jo.box_iou), disabled_checks=jo.export_checks())(boxes, boxes)
+        >>> exported.call(boxes, boxes).tolist()
+        [[1.0, 0.5], [0.5, 1.0]]
+    """
+    return [jax.export.DisabledSafetyCheck.custom_call(target(name)) for name in names()]
 
 
 def names() -> list[str]:
@@ -116,20 +132,17 @@ def computed_in(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return dtype if dtype.itemsize >= 4 else np.dtype(np.float32)
 
 
-def refuse_platforms(op: str, platforms: Sequence[str]) -> NoReturn:
-    others = ", ".join(name for name in platforms if name not in PLATFORMS)
-    raise NotImplementedError(f"{op}: jax_ops runs on cpu and cuda, not on {others}. You can {_USE_THE_CPU}")
-
-
-def check_loaded(op: str, kernel: str, platform: str) -> None:
-    if kernel in _outside and platform not in _outside[kernel]:
+def why_missing(kernel: str, platform: str, devices: Sequence[Any] = ()) -> str | None:
+    """Why a kernel cannot run on these devices of a platform, and the cure. `None` if it can."""
+    if kernel in _outside:
+        if platform in _outside[kernel]:
+            return None
         how = "a source for it, built with nvcc on the PATH" if platform == "cuda" else "a source for it"
         name = kernel.removeprefix(OUTSIDE)
-        raise NotImplementedError(
-            f"{op}: there is no {platform} kernel for {name}. Its targets need {platform!r}, from {how}."
-        )
-    if kernel not in _outside and platform in _failures:
-        raise RuntimeError(f"{op}: jax_ops has no kernels for {platform}. {_failures[platform]} Or {_USE_THE_CPU}")
+        return f"there is no {platform} kernel for {name}. Its targets need {platform!r}, from {how}."
+    if platform in _failures:
+        return f"jax_ops has no kernels for {platform}. {_failures[platform]}"
+    return None
 
 
 def path_of(platform: str) -> Path:

@@ -10,13 +10,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, ShapeDtypeStruct
 from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
 from jax_ops.core import compat
-from jax_ops.core.batched import BatchedPrimitive, Summed, broadcast_like
+from jax_ops.core.batched import BatchedPrimitive, broadcast_like
+from jax_ops.core.options import chosen_implementation
+from jax_ops.core.plain import Form, Summed, sum_over
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,9 @@ class Op(BatchedPrimitive):
             checks those that hold for every kernel of ours.
         lower: `(call, *operands, platform=, **params) -> call(*operands, **attributes)`. By default, the parameters
             are the attributes. `call` also takes `scratch_bytes=`, for scratch that is not per batch item.
+        plain: `(*operands, batch_rank=, summed=, **params) -> results`: the kernel in `jax.numpy` and `lax`, for other
+            back ends and for `implementation="xla"`. It never sees an empty batch. `for_each_item` makes one from a
+            function of one item.
         composed: `(*operands, summed=, **params) -> results`, for an op with no kernel. It is a function of other
             primitives that is one only for the sake of its rules.
         jvp: `(operands, tangents, summed=, **params) -> tangents of the results`, with `None` for zero. An op with
@@ -74,6 +78,7 @@ class Op(BatchedPrimitive):
         workspace: Callable[..., int] | None = None,
         limits: Callable[..., None] | None = None,
         lower: Callable[..., Sequence[Array]] | None = None,
+        plain: Form | None = None,
         composed: Callable[..., Sequence[Array]] | None = None,
         jvp: Callable[..., Sequence[Array | None]] | None = None,
         transpose: Callable[..., Sequence[Array | None]] | None = None,
@@ -81,12 +86,12 @@ class Op(BatchedPrimitive):
         residuals: Callable[..., tuple[Sequence[Any], Sequence[Any]]] | None = None,
         multilinear: bool = False,
     ) -> None:
-        super().__init__(name, kernel, core_ranks, out_shapes, flat, extras, workspace, limits, lower, composed)
+        super().__init__(name, kernel, core_ranks, out_shapes, flat, extras, workspace, limits, lower, plain, composed)
         self._jvp_rule, self._transpose_rule = jvp, transpose
         self._residuals, self._multilinear = residuals, multilinear
-        ad.primitive_jvps[self._primitive] = self._jvp
+        ad.primitive_jvps[self._primitive] = _as_implemented(self._jvp)
         if transpose is not None:
-            ad.primitive_transposes[self._primitive] = self._transpose
+            ad.primitive_transposes[self._primitive] = _as_implemented(self._transpose)
         assert vjp is not None or residuals is None, f"{name}: residuals are for a vjp rule."
         if vjp is not None:
             assert jvp is not None, f"{name}: an op with a vjp rule also needs a jvp rule."
@@ -109,7 +114,7 @@ class Op(BatchedPrimitive):
     def _jvp(
         self, arrays: Sequence[Array], tangents: Sequence[Any], *, absent: tuple[int, ...], **params: Any
     ) -> tuple[list[Array], list[Any]]:
-        results = self._primitive.bind(*arrays, absent=absent, **params)
+        results = self._primitive.bind(*arrays, absent=absent, implementation=chosen_implementation.value, **params)
         operands: Sequence[Any] = self._with_gaps(arrays, absent)
         tangents = self._with_gaps([*map(unless_zero, tangents)], absent)
         found: Sequence[Array | None] = [None] * len(results)
@@ -145,10 +150,8 @@ class Op(BatchedPrimitive):
         for (i, linear), result in zip(wanted.items(), found, strict=True):
             if result is None:
                 continue
-            if unsummed := [axis for axis in linear.shared if result.shape[axis] != 1]:
-                wide = np.float32 if result.dtype.itemsize < 4 else None
-                result = result.sum(unsummed, wide, keepdims=True).astype(result.dtype)
-            results[i] = broadcast_like(result, avals[i])
+            unsummed = [axis for axis in linear.shared if result.shape[axis] != 1]
+            results[i] = broadcast_like(sum_over(result, unsummed), avals[i])
         return results
 
 
@@ -221,6 +224,16 @@ class Tangent:
         wanted = [t if isinstance(t, Linear) else None for t in arrays[self._count :]]
         padded = _for_floating(self._results(arrays, params), cotangents)
         return [*self._vjp(padded, arrays[: self._count], wanted, **params), *[None] * isinstance(frame, Linear)]
+
+
+def _as_implemented(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """The ops that a rule binds get the implementation of the op itself, whose `options` block may have ended."""
+
+    def run(*args: Any, implementation: str, **params: Any) -> Any:
+        with chosen_implementation(implementation):
+            return rule(*args, **params)
+
+    return run
 
 
 def _frame(tangents: Sequence[Any], result: Array, batch_rank: int) -> Array:

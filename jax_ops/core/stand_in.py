@@ -11,6 +11,7 @@ from jax import Array
 from jax.interpreters import ad, batching, mlir
 
 from jax_ops.core import compat
+from jax_ops.core.options import chosen_implementation
 from jax_ops.core.primitive import differentiate, unless_zero
 
 Formula = Callable[..., Sequence[Array]]
@@ -22,9 +23,11 @@ def with_derivatives_of(formula: Formula, values: Sequence[Array], *inputs: Any)
     `inputs` are pytrees, and the formula must close over no array.
     """
     leaves, tree = jax.tree.flatten(inputs)
+    implementation = chosen_implementation.value
 
     def of_leaves(*leaves: Array) -> list[Array]:
-        return list(formula(*jax.tree.unflatten(tree, leaves)))
+        with chosen_implementation(implementation):
+            return list(formula(*jax.tree.unflatten(tree, leaves)))
 
     return list(_stand_in.bind(*values, *leaves, formula=of_leaves, count=len(values)))
 

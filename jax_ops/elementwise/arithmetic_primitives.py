@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from jax_ops.core.batched import Summed
 from jax_ops.core.library import computed_in
+from jax_ops.core.plain import Summed
 from jax_ops.core.primitive import Linear, Op, differentiate
 from jax_ops.elementwise.summing import OPERATIONS, call_gradient
 from jax_ops.strided.layout import Layout

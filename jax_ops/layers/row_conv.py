@@ -9,10 +9,10 @@ from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike
 
 from jax_ops.core import library
-from jax_ops.core.batched import Summed
 from jax_ops.core.checks import Checks, as_int32
 from jax_ops.core.jit import jit
 from jax_ops.core.limits import MAX_CHANNELS
+from jax_ops.core.plain import Summed
 from jax_ops.core.primitive import Linear, Op
 
 _check = Checks("row_conv")

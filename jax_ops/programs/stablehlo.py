@@ -80,7 +80,8 @@ class Module:
     def prepare(self, platform: str) -> None:
         """Makes sure that the kernels which it calls are there."""
         for kernel in library.named_in(self.code):
-            library.check_loaded("run_program", kernel, platform)
+            if missing := library.why_missing(kernel, platform):
+                raise RuntimeError(f"run_program: {missing} Or export the program with implementation='xla'.")
         targets = [name.decode() for name in _JAX_KERNELS[platform].findall(self.code)]
         if dropped := [target for target in targets if not _is_registered(target, platform)]:
             raise NotImplementedError(

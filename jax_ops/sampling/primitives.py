@@ -24,8 +24,8 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
 from jax_ops.core import compat
-from jax_ops.core.batched import Summed
 from jax_ops.core.limits import MAX_BLOCKS, Sizes
+from jax_ops.core.plain import Summed
 from jax_ops.core.primitive import Linear, Op
 from jax_ops.core.stand_in import with_derivatives_of
 

@@ -52,6 +52,7 @@ def import_with_library(folder, platform, content):
     ("content", "message"),
     [(None, "built without CUDA: put nvcc"), (b"junk", "failed to load ({}/_kernels.cuda.so: ")],
 )
+@pytest.mark.kernels
 def test_a_missing_cuda_library_is_explained_on_first_gpu_use(tmp_path, content, message):
     code = """
         import jax, numpy as np

@@ -21,6 +21,15 @@ def lowering_platforms(ctx: mlir.LoweringRuleContext) -> Sequence[str]:
     return ctx.platforms or ctx.module_context.platforms
 
 
+def lowering_devices(ctx: mlir.LoweringRuleContext) -> Sequence[Any]:
+    """This process's devices that the module may run on. There are none if it is lowered for later use."""
+    context, backend = ctx.module_context.axis_context, ctx.module_context.backend
+    if is_exporting(ctx) or backend is None:
+        return ()
+    assigned = getattr(context, "device_assignment", None)
+    return [device for device in backend.local_devices() if assigned is None or device in assigned]
+
+
 def automatic_devices(ctx: mlir.LoweringRuleContext) -> int:
     """Over how many devices XLA may split an op: those of the mesh axes that no `shard_map` has made manual."""
     context = ctx.module_context.axis_context

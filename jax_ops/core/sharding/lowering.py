@@ -30,7 +30,7 @@ def lower_kernel(ctx: Any, function: Callable[..., Any], values: Sequence[Any]) 
     symbolic = any(jax.export.is_symbolic_dim(size) for x in (*ctx.avals_in, *ctx.avals_out) for size in x.shape)
     if symbolic or compat.automatic_devices(ctx) == 1:  # Shardy takes no rule on symbolic shapes
         return mlir.lower_fun(partial(function, whole), multiple_results=True)(ctx, *values)
-    return _lower(ctx, partial(function, split), values)
+    return lower_without_a_mesh(ctx, partial(function, split), values)
 
 
 def _run(ctx: mlir.LoweringRuleContext, call: KernelCall, *operands: Array) -> list[Array]:
@@ -45,8 +45,8 @@ def _run(ctx: mlir.LoweringRuleContext, call: KernelCall, *operands: Array) -> l
     return by_xla.split(call, operands, axes, compat.automatic_devices(ctx))
 
 
-def _lower(ctx: Any, function: Callable[..., Any], values: Sequence[Any]) -> Any:
-    """Lowers a function that uses `_run`. Its arrays belong to no mesh, since their shardings are left to XLA."""
+def lower_without_a_mesh(ctx: Any, function: Callable[..., Any], values: Sequence[Any]) -> Any:
+    """Lowers a function on arrays that belong to no mesh, which leaves their shardings to XLA."""
     with compat.without_a_mesh():
         plain = [ShapedArray(x.shape, x.dtype) for x in ctx.avals_in]
         return mlir.lower_fun(function, multiple_results=True)(ctx.replace(avals_in=plain, tokens_out=None), *values)
@@ -70,7 +70,8 @@ def splitting_merged_calls(ctx: mlir.LoweringRuleContext) -> Iterator[None]:
         attributes = {entry.name: entry.attr for entry in op.attributes["mhlo.backend_config"]}
         call = KernelCall.of(op.attributes["call_target_name"].value, attributes, operands, results)
         with mlir.ir.InsertionPoint(op), op.location:
-            replacements = _lower(ctx.replace(avals_in=operands), partial(_run, ctx, call), list(op.operands))
+            run = partial(_run, ctx, call)
+            replacements = lower_without_a_mesh(ctx.replace(avals_in=operands), run, list(op.operands))
         for old, new in zip(op.results, replacements, strict=True):
             old.replace_all_uses_with(new)
         op.erase()

@@ -166,5 +166,6 @@ _box_iou_op = Op(
     core_ranks=(2, 2),
     out_shapes=lambda a, b, **_: [ShapeDtypeStruct((a.shape[0], b.shape[0]), a.dtype)],
     lower=lambda call, a, b, kind, pixel_offset, **_: call(a, b, kind=_KINDS.index(kind), pixel_offset=pixel_offset),
+    plain=_all_pairs,
     jvp=differentiate(_all_pairs),
 )
