@@ -10,6 +10,7 @@ from jax_ops import extend
 from jax_ops.collectives import send_recv
 from jax_ops.core.library import export_checks, kernels
 from jax_ops.core.options import options
+from jax_ops.core.results import register_with_flax
 from jax_ops.detection.boxes.anchors import generate_anchors
 from jax_ops.detection.boxes.coder import clip_boxes, decode_boxes, encode_boxes
 from jax_ops.detection.boxes.convert import convert_boxes
@@ -70,6 +71,7 @@ __all__ = [
     "multiscale_roi_align",
     "nms",
     "options",
+    "register_with_flax",
     "resnet_unit",
     "retinanet_detection_output",
     "roi_align",

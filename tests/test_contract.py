@@ -21,7 +21,7 @@ import jax_ops as jo
 from jax_ops.core.options import chosen_implementation
 from jax_ops.extend import derivative_trials, trials
 from jax_ops.extend.subject import Subject
-from jax_ops.extend.trials import COLLECTIVES
+from jax_ops.extend.trials import collectives
 from tests.gradients import floating_leaves, of_floats, with_gradients
 from tests.inputs import assert_close, assert_same
 from tests.specs import CASES
@@ -92,7 +92,7 @@ def cpu_mesh(shape, names, kind):
 
 def test_every_public_op_has_a_row():
     functions = {name for name in jo.__all__ if inspect.isfunction(getattr(jo, name))}
-    take_no_arrays = {"export_checks", "generate_anchors", "kernels", "options", "load_program"}
+    take_no_arrays = {"export_checks", "generate_anchors", "kernels", "options", "load_program", "register_with_flax"}
     have_no_batch_axes = {"export_program", "run_program", "send_recv"}
     assert {case.op for case in CASES} == functions - take_no_arrays - have_no_batch_axes
 
@@ -181,8 +181,8 @@ def test_stays_sharded_with_a_shared_operand(case, rng, kind):
     expected = run(*args)
     with jax.set_mesh(mesh):
         assert_close(run(*placed), expected)
-        assert not COLLECTIVES.search(jax.jit(mapped).lower(*placed).compile().as_text())
-        assert set(COLLECTIVES.findall(run.lower(*placed).compile().as_text())) <= {"all-reduce"}
+        assert not collectives(jax.jit(mapped).lower(*placed).compile())
+        assert set(collectives(run.lower(*placed).compile())) <= {"all-reduce"}
 
 
 @pytest.mark.parametrize("manual", [{"a", "b"}, {"a"}], ids=["whole-mesh", "one-axis"])
@@ -197,7 +197,7 @@ def test_stays_sharded_in_a_program(case, rng):
     program = jo.export_program(lambda *args: jax.tree.leaves(run(*args)), *args, order=0)
     placed = jax.device_put(args, NamedSharding(cpu_mesh((2, 2), ("a", "b"), AxisType.Auto), P("a", "b")))
     sharded = jax.jit(program).lower(*placed).compile()
-    assert not COLLECTIVES.search(sharded.as_text())
+    assert not collectives(sharded)
     assert_close(sharded(*placed), jax.tree.leaves(run(*args)))
 
 

@@ -5,7 +5,7 @@ import inspect
 import jax_ops as jo
 from tests.specs import ROOT, SPECS
 
-NOT_OPS = {"export_program", "kernels", "load_program", "options", "run_program"}
+NOT_OPS = {"export_checks", "register_with_flax", "export_program", "kernels", "load_program", "options", "run_program"}
 COLLECTIVES = {"send_recv"}  # they run only on a mesh, and have their own tests
 
 

@@ -8,12 +8,16 @@ from jax_ops.core import compat, library
 _warned: set[str] = set()
 
 
+class NoPlainFormError(NotImplementedError):
+    """An outside op was asked to run as plain JAX, and its author has given it no such form."""
+
+
 def uses_kernel(op: str, kernel: str, platform: str | None, ctx: Any, *, asked: str, has_plain_form: bool) -> bool:
     """`platform` is `None` for any that kernels are not written for. Raises if what was asked for does not exist."""
     no_form = "It has no plain form: pass plain= to define_op."
     if asked == "xla":
         if not has_plain_form:
-            raise NotImplementedError(f"{op}: implementation='xla' cannot run this op. {no_form}")
+            raise NoPlainFormError(f"{op}: implementation='xla' cannot run this op. {no_form}")
         return False
     if platform is None:
         others = ", ".join(name for name in compat.lowering_platforms(ctx) if name not in library.PLATFORMS)

@@ -1,7 +1,7 @@
 """Lowers a kernel's plain form, which computes the same results in `jax.numpy` and `lax` for any back end.
 
 A form is traced only as its primitive is lowered. So it is never differentiated or batched by a user's transformation,
-may loop with `while_loop`, and must not call one of our ops.
+and may loop with `while_loop`.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jax_ops.core.options import chosen_implementation
 from jax_ops.core.sharding.lowering import lower_without_a_mesh
 
 Form = Callable[..., Sequence[Array]]
@@ -29,6 +30,7 @@ def lower(ctx: Any, form: Form, values: Sequence[Any]) -> Any:
         return [jnp.broadcast_to(x, like.shape) for x, like in zip(results, ctx.avals_out, strict=True)]
 
     with (
+        chosen_implementation("xla"),
         jax.enable_x64(wide),
         jax.disable_jit(False),
         jax.numpy_rank_promotion("allow"),

@@ -37,6 +37,7 @@ _RULES: dict[str, tuple[Callable[[Subject], None], str]] = {
     "empty batch": (trials.empty_batch, "Check its shape rule."),
     "hostile values": (trials.hostile_values, "It reads or writes outside its own batch item."),
     "export": (trials.export, "Its rules must allow a symbolic batch size."),
+    "plain form": (trials.plain_form, "Its plain form must compute what its kernel does."),
     "platforms agree": (trials.platforms_agree, "The two kernels must do the same arithmetic."),
 }
 

@@ -12,6 +12,7 @@ from jax import ShapeDtypeStruct
 
 from jax_ops.core import library
 from jax_ops.core.checks import Checks
+from jax_ops.core.plain import for_each_item
 from jax_ops.core.primitive import Op
 from jax_ops.extend.attributes import Attributes
 from jax_ops.extend.libraries import Handler
@@ -28,6 +29,7 @@ def define_op(
     core_ranks: Sequence[int],
     out_shapes: Callable[..., Any],
     workspace: Callable[..., int] | None = None,
+    plain: Callable[..., Any] | None = None,
     jvp: Callable[..., Any] | None = None,
     transpose: Callable[..., Any] | None = None,
     vjp: Callable[..., Any] | None = None,
@@ -45,6 +47,8 @@ def define_op(
         core_ranks: Each operand's rank without batch axes. Axes before those are batch axes, and broadcast.
         out_shapes: `(*operands) -> results`, where each is a `jax.ShapeDtypeStruct` without batch axes.
         workspace: `(*operands) -> bytes` of scratch for each batch item, with operands as above.
+        plain: `(*operands) -> results` in `jax.numpy`, for one batch item. It runs where there is no kernel, as on a
+            TPU, and under `options(implementation="xla")`. Derivatives still come from the rules below.
         jvp: `(operands, tangents) -> the results' tangents`. It gives both modes, if the tangents pass only through
             linear `jax.numpy` functions and ops that have a `transpose`.
         transpose: `(operands, cotangents) -> one entry for each operand`, for an op that is linear in some of them.
@@ -61,13 +65,13 @@ def define_op(
     ranks = _check.integer_tuple("core_ranks", core_ranks, minimum=0) if isinstance(core_ranks, Sequence) else ()
     if not 0 < len(ranks) < 64:
         _check.fail(ValueError, "core_ranks", "list the rank of each of 1 to 63 operands", repr(core_ranks))
-    optional = {"workspace": workspace, "jvp": jvp, "transpose": transpose, "vjp": vjp}
+    optional = {"workspace": workspace, "plain": plain, "jvp": jvp, "transpose": transpose, "vjp": vjp}
     for label, rule in ({"out_shapes": out_shapes} | optional).items():
         if not callable(rule) and (rule is not None or label not in optional):
             _check.fail(TypeError, label, "be a function", repr(rule))
     lent = _check.integer("cublas_workspace", cublas_workspace, minimum=0, limit=2**40)
     kernel = _register(name, targets, _check.flag("replace", replace))
-    return OutsideOp(name, kernel, ranks, out_shapes, workspace, lent, jvp=jvp, transpose=transpose, vjp=vjp)
+    return OutsideOp(name, kernel, ranks, out_shapes, workspace, plain, lent, jvp=jvp, transpose=transpose, vjp=vjp)
 
 
 def _register(name: str, targets: Any, replace: bool) -> str:
@@ -96,6 +100,7 @@ class OutsideOp:
         core_ranks: tuple[int, ...],
         out_shapes: Callable[..., Any],
         workspace: Callable[..., int] | None,
+        plain: Callable[..., Any] | None,
         cublas_workspace: int,
         **rules: Callable[..., Any] | None,
     ) -> None:
@@ -109,6 +114,7 @@ class OutsideOp:
             out_shapes=lambda *cores, attributes: jax.tree.leaves(self._results(cores, attributes)),
             workspace=None if workspace is None else self._scratch_bytes,
             lower=self._lower,
+            plain=None if plain is None else for_each_item(partial(self._checked_plain, plain)),
             jvp=checked.jvp,
             transpose=checked.transpose,
             vjp=None if rules["vjp"] is None else checked.vjp,
@@ -169,6 +175,17 @@ class OutsideOp:
         if not jax.export.is_symbolic_dim(size):
             size = self._check.integer("what workspace returns", size, minimum=0, limit=2**62)
         return (size + 31) // 16 * 16  # with room to align it
+
+    def _checked_plain(self, plain: Callable[..., Any], *operands: Any, attributes: Attributes) -> list[Any]:
+        def described(results: Any) -> str:
+            arrays = (x if hasattr(x, "dtype") else np.asarray(x) for x in jax.tree.leaves(results))
+            return ", ".join(f"{x.dtype}{list(x.shape)}" for x in arrays) or "nothing"
+
+        found = plain(*operands, **attributes.as_keywords())
+        wanted = described(self._results(cores_of(operands, self._core_ranks), attributes))
+        if described(found) != wanted:
+            self._check.fail(TypeError, "plain", f"return {wanted} for one item, as out_shapes does", described(found))
+        return jax.tree.leaves(found)
 
     def _lower(self, call: Callable[..., Any], *operands: Any, platform: str, attributes: Attributes) -> Any:
         lent = 0 if self._workspace is None else _SCRATCH

@@ -13,13 +13,22 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jax_ops.core.implementation import NoPlainFormError
+from jax_ops.core.options import options
 from jax_ops.core.primitive import floating
 from jax_ops.extend.subject import Function, NotApplicableError, Subject
 from jax_ops.programs.program import export_program
 
-COLLECTIVES = re.compile("all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter")
+_COLLECTIVE = re.compile(r"= (.*?) (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)[-a-z]*\(")
 
 _WILD_FLOATS = np.array([3e38, -3e38, 1e9, 2.0**20, -(2.0**20), 1e-40, 0.0, -0.0])
+
+
+def collectives(compiled: Any) -> list[str]:
+    """Leaves out the flag by which, in a program with no kernel, the devices agree whether a loop is to go on."""
+    text = compiled.as_text() or ""
+    allowed = ("pred[]", "all-reduce") if 'custom_call_target="jax_ops_' not in text else None
+    return [found[1] for found in _COLLECTIVE.findall(text) if found != allowed]
 
 
 def _looped(function: Function, batch: Sequence[Any]) -> Any:
@@ -105,7 +114,7 @@ def control_flow(s: Subject) -> None:
 def _on_shards(s: Subject, function: Function, sharding: NamedSharding, batch: Sequence[Any], expected: Any) -> Any:
     placed = jax.device_put(batch, sharding)
     run = jax.jit(function).lower(*placed).compile()
-    if found := COLLECTIVES.search(run.as_text() or ""):
+    if found := collectives(run):
         raise AssertionError(f"With a sharded batch, the program has an {found[0]}.")
     results = run(*placed)
     s.compare(results, expected, "on one device")
@@ -119,10 +128,10 @@ def sharded_under_jit(s: Subject, sharding: NamedSharding, *shape: int) -> Any:
 
 
 def sharded_in_shard_map(
-    s: Subject, sharding: NamedSharding, *shape: int, specs: PartitionSpec, **options: Any
+    s: Subject, sharding: NamedSharding, *shape: int, specs: PartitionSpec, **settings: Any
 ) -> None:
     batch = s.batch(*shape)
-    mapped = jax.shard_map(s.batched(len(shape)), mesh=sharding.mesh, in_specs=specs, out_specs=specs, **options)
+    mapped = jax.shard_map(s.batched(len(shape)), mesh=sharding.mesh, in_specs=specs, out_specs=specs, **settings)
     _on_shards(s, s.with_gradients(mapped), sharding, batch, s.in_one_call(batch))
 
 
@@ -178,6 +187,18 @@ def export(s: Subject) -> None:
     shapes, batch, whole = [jax.ShapeDtypeStruct((size, *x.shape), x.dtype) for x in s.args], s.batch(3), s.whole()
     program = export_program(lambda *batch: jax.tree.leaves(whole(*batch)), *shapes, order=0)
     s.compare(program(*batch), jax.tree.leaves(s.in_one_call(batch)), "without exporting")
+
+
+def plain_form(s: Subject) -> None:
+    batch = s.batch(3)
+    with options(implementation="auto"):
+        expected = s.in_one_call(batch)
+    try:
+        with options(implementation="xla"):
+            got = s.in_one_call(batch)
+    except NoPlainFormError as error:
+        raise NotApplicableError(str(error)) from None
+    s.compare(got, expected, "from the kernel")
 
 
 def platforms_agree(s: Subject) -> None:

@@ -104,7 +104,7 @@ def _lower(ctx: mlir.LoweringRuleContext, *values: Any, call: _Call, keys: tuple
             only = " and ".join(modules.platforms)
             raise ValueError(f"run_program: the program was exported for {only}, so it cannot run on {platform}.")
         if not compat.is_exporting(ctx):
-            module.prepare(platform)
+            module.prepare(platform, compat.lowering_devices(ctx))
 
     def directly(*arrays: Array) -> list[Array]:
         operands, types, layout = dict(zip(keys, arrays, strict=True)), modules.types(arrays), modules.layout(stored)

@@ -92,7 +92,8 @@ def export_program(
         fn: Takes and returns pytrees of arrays. Arrays that it closes over, such as weights, are stored with it.
         *example_args: Pytrees of arrays, numbers or `jax.ShapeDtypeStruct`s. Shapes, dtypes and static fields are
             kept. A size from `jax.export.symbolic_shape`, such as the batch's, may differ from call to call.
-        platforms: Of `"cpu"` and `"cuda"`. Exporting needs neither a GPU nor CUDA kernels.
+        platforms: JAX's names, such as `"cpu"`, `"cuda"`, `"rocm"` and `"tpu"`. Exporting needs none of their devices.
+            Each op is stored as `options(implementation=)` chooses: by default, a kernel for the first two.
         order: The highest order of derivative to store, in every mix of modes. A lower one exports faster.
 
     Returns:
@@ -108,7 +109,9 @@ def export_program(
         _export.fail(TypeError, "fn", "be callable", type(fn).__name__)
     names = [platforms] if isinstance(platforms, str) else list(dict.fromkeys(platforms))
     for name in names or [""]:
-        _export.choice("each of platforms", name, library.PLATFORMS)
+        if not _is_platform(name):
+            hint = "A GPU's platform is 'cuda' or 'rocm'." * (name == "gpu")
+            _export.fail(ValueError, "each of platforms", "be a name such as 'cpu', 'cuda' or 'tpu'", repr(name), hint)
     order = _export.integer("order", order, minimum=0, limit=8)
     examples = {path: _shape_of(path, x) for path, x in trees.leaves_by_path("export_program", example_args).items()}
     header: dict[str, Any] = {"name": getattr(fn, "__name__", "function"), "jax": jax.__version__, "classes": {}}
@@ -183,7 +186,7 @@ def _load(source: BinaryIO, path: Path | str) -> Program:
 def _read_through(program: Program) -> None:
     """Raises now what a first call would, where the header and the function do not fit each other or this JAX."""
     modules, header = program._modules, program._header
-    if (function := modules.find(Derivative())) is None or not set(modules.platforms) <= set(library.PLATFORMS):
+    if (function := modules.find(Derivative())) is None or not all(map(_is_platform, modules.platforms)):
         raise ValueError("it has no function for a known platform")
     function.check(modules.inputs, modules.outputs, len(modules.platforms))
     repr(program)  # reads the arguments
@@ -242,6 +245,12 @@ def run_program(program: Program, *args: Any, like: Any = None) -> Any:
     results = zip(derivatives.run(modules, operands), program._header["result_keys"], strict=True)
     result = trees.build(program._header["results"], (_as_key(x, key) for x, key in results))
     return result if like is None else trees.shaped_like(result, like)
+
+
+def _is_platform(name: Any) -> bool:
+    """A plugin can bring any name. XLA's spellings of the usual ones, such as "CUDA", would never match a device."""
+    usual = ("cpu", "cuda", "rocm", "tpu")
+    return isinstance(name, str) and name.isidentifier() and (name in usual or name.lower() not in (*usual, "gpu"))
 
 
 def _shape_of(path: trees.Path, x: Any) -> ShapeDtypeStruct:

@@ -77,12 +77,14 @@ class Module:
             _call.bind(*inputs, index, module=self, states=tuple(states), types=types, several=len(branches) > 1)
         )
 
-    def prepare(self, platform: str) -> None:
+    def prepare(self, platform: str, devices: Sequence[Any]) -> None:
         """Makes sure that the kernels which it calls are there."""
-        for kernel in library.named_in(self.code):
-            if missing := library.why_missing(kernel, platform):
+        for kernel in library.named_in(self.code) if platform in library.PLATFORMS else ():
+            if missing := library.why_missing(kernel, platform, devices):
                 raise RuntimeError(f"run_program: {missing} Or export the program with implementation='xla'.")
-        targets = [name.decode() for name in _JAX_KERNELS[platform].findall(self.code)]
+        targets = (
+            [name.decode() for name in _JAX_KERNELS[platform].findall(self.code)] if platform in _JAX_KERNELS else []
+        )
         if dropped := [target for target in targets if not _is_registered(target, platform)]:
             raise NotImplementedError(
                 f"run_program: the program calls {', '.join(dropped)}, which the JAX that wrote it had for {platform} "

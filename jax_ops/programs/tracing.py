@@ -106,8 +106,6 @@ def _transposed(
 
 
 def _export(function: Function, shapes: Vector, platforms: Sequence[str]) -> tuple[Module, list[ShapeDtypeStruct]]:
-    allowed = [jax.export.DisabledSafetyCheck.custom_call(library.target(op)) for op in library.names()]
-
     @jax.jit
     def program(*operands: Array) -> tuple[Array, ...]:
         return tuple(function(*operands))
@@ -115,7 +113,7 @@ def _export(function: Function, shapes: Vector, platforms: Sequence[str]) -> tup
     with compat.without_source_locations():
         traced = program.trace(*shapes)
         try:
-            exported = jax.export.export(program, platforms=platforms, disabled_checks=allowed)(*shapes)
+            exported = jax.export.export(program, platforms=platforms, disabled_checks=library.export_checks())(*shapes)
         except (TypeError, ValueError, NotImplementedError) as error:
             if callback := jaxprs.callback_in(traced.jaxpr.jaxpr):
                 raise ValueError(

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_ops as jo
 from jax_ops.core.sharding import lowering
-from jax_ops.extend.trials import COLLECTIVES
+from jax_ops.extend.trials import collectives
 from tests.gradients import with_gradients
 from tests.inputs import assert_close, assert_same, clustered_boxes, normal, quadrilaterals, regions
 
@@ -54,7 +54,7 @@ def budget(request, monkeypatch):
 def compiled_for(place, function, args, specs):
     placed = jax.device_put(args, [NamedSharding(mesh_of(), spec) for spec in specs])
     run = place(function, placed).lower(*placed).compile()
-    return jax.device_get(run(*placed)), set(COLLECTIVES.findall(run.as_text()))
+    return jax.device_get(run(*placed)), set(collectives(run))
 
 
 def pool(features, rois):
@@ -112,7 +112,7 @@ def test_a_mesh_axis_that_a_reshape_spreads_over_two_batch_axes(rng):
     placed = jax.device_put(x, NamedSharding(jax.sharding.Mesh(jax.devices("cpu"), "d"), P("d")))
     function = with_gradients(lambda x, bias: jo.multiply(x.reshape(2, 4, 30), bias).reshape(8, 30))
     run = jax.jit(function).lower(placed, bias).compile()
-    assert set(COLLECTIVES.findall(run.as_text())) == {"all-reduce"}
+    assert set(collectives(run)) == {"all-reduce"}
     assert_close(run(placed, bias), function(x, bias))
 
 

@@ -3,9 +3,18 @@ from pathlib import Path
 
 import pytest
 
+import jax_ops as jo
 from jax_ops import extend
 
 _numbers = itertools.count()
+
+
+@pytest.fixture(autouse=True)
+def _with_kernels(monkeypatch):
+    """Most of the ops here have no plain form, so they keep their kernels under `make test-xla`."""
+    monkeypatch.delenv("JAX_OPS_IMPLEMENTATION", raising=False)
+    with jo.options(implementation="auto"):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -23,5 +23,5 @@ def bilinear(define):
         x, factor = operands
         return (op(cotangent, factor), None) if isinstance(x, extend.Linear) else (None, (cotangent * x).sum(-1))
 
-    op = define(jvp=lambda p, t: op(t[0], p[1]) + op(p[0], t[1]), transpose=transpose)
+    op = define(plain=reference, jvp=lambda p, t: op(t[0], p[1]) + op(p[0], t[1]), transpose=transpose)
     return op

@@ -27,7 +27,7 @@ RULES = [
         "control flow",
         "second order in a loop",
     ),
-    *("sharding", "unaligned operands", "empty batch", "hostile values", "export"),
+    *("sharding", "unaligned operands", "empty batch", "hostile values", "export", "plain form"),
 ]
 
 
@@ -43,9 +43,15 @@ def test_a_right_op_passes_every_rule(define, reference):
 
 
 def test_what_cannot_be_tried_is_listed(define):
-    assert on_the_cpu(check_op(define(vjp=rules.vjp), *ARGS).skipped) == ["reference", "forward mode"]
+    assert on_the_cpu(check_op(define(vjp=rules.vjp), *ARGS).skipped) == ["reference", "forward mode", "plain form"]
     report = check_op(define(), *ARGS, reference=rules.reference)
-    assert on_the_cpu(report.skipped) == ["gradients", "forward mode", "second order", "second order in a loop"]
+    assert on_the_cpu(report.skipped) == [
+        "gradients",
+        "forward mode",
+        "second order",
+        "second order in a loop",
+        "plain form",
+    ]
     assert "has no gradient rule" in repr(report)
 
 
@@ -157,3 +163,9 @@ def test_platforms_that_disagree(gpu):
 
     with pytest.raises(AssertionError, match="'platforms agree'"):
         check_op(op, np.arange(3, dtype=np.int32))
+
+
+def test_a_wrong_plain_form_is_named(define):
+    wrong = define(plain=lambda x, factor: x + factor)
+    with pytest.raises(AssertionError, match=r"breaks the rule 'plain form' on cpu\. Result 0 is .* from the kernel"):
+        check_op(wrong, *ARGS, skip=[rule for rule in RULES if rule != "plain form"])

@@ -180,3 +180,36 @@ def test_a_platform_without_a_kernel(define, kernels, platform, message):
     op = define(targets={"cpu": kernels["scale"]["cpu"]})
     with pytest.raises(NotImplementedError, match=f"^{op.__name__}: .*{message}"):
         jax.jit(op).trace(X, FACTOR).lower(lowering_platforms=(platform,))
+
+
+def test_a_plain_form_serves_other_platforms_with_the_same_rules(device, rng, define):
+    run, args = jax.jit(with_gradients(rules.bilinear(define))), (normal(rng, 2, 1, 5), normal(rng, 3))
+    assert "custom_call" not in run.trace(*args).lower(lowering_platforms=("tpu",)).as_text()
+    with jo.options(implementation="xla"):
+        assert "custom_call" not in run.lower(*args).as_text()
+        assert_close(run(*args), with_gradients(rules.reference)(*args))
+
+
+def test_a_plain_form_takes_one_item_with_the_attributes_and_may_call_our_ops(define):
+    def plain(x, factor, *, shift):
+        assert x.shape == (3,) and factor is None
+        return jo.box_iou(jnp.concatenate([x * 0, x[2:]])[None].at[0, 2].set(shift), jnp.array([[0.0, 0, 4, 2]]))[0] + x
+
+    with jo.options(implementation="xla"):
+        assert define(plain=plain)(np.stack([X, X]), None, shift=2).tolist() == [[0.5, 1.5, 2.5]] * 2
+
+
+def test_a_plain_form_stands_in_for_a_missing_cuda_kernel_with_a_warning(define, kernels):
+    op = define(targets={"cpu": kernels["scale"]["cpu"]}, plain=rules.reference)
+    with pytest.warns(RuntimeWarning, match="no cuda kernel for scale.*nvcc.*runs as plain JAX"):
+        assert "custom_call" not in jax.jit(op).trace(X, FACTOR).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_a_missing_or_misshapen_plain_form_is_named(define):
+    with pytest.raises(NotImplementedError, match=r"not on tpu\. It has no plain form: pass plain="):
+        jax.jit(define()).trace(X, FACTOR).lower(lowering_platforms=("tpu",))
+    with jo.options(implementation="xla"):
+        with pytest.raises(NotImplementedError, match="It has no plain form: pass plain="):
+            define()(X, FACTOR)
+        with pytest.raises(TypeError, match=r"plain must return float32\[3\] for one item.*got float32\[\]"):
+            define(plain=lambda x, factor: x.sum())(X, FACTOR)

@@ -290,8 +290,9 @@ def test_a_program_for_one_platform_is_refused_on_the_other():
 def test_bad_calls():
     with pytest.raises(TypeError, match="export_program: fn must be callable"):
         jo.export_program(X)
-    with pytest.raises(ValueError, match=r"export_program: each of platforms must .*cuda.*tpu"):
-        jo.export_program(jnp.sin, X, platforms=["tpu"])
+    for platforms in (["gpu"], ["CUDA"], ["cpu,cuda"], [], [3]):
+        with pytest.raises(ValueError, match=r"export_program: each of platforms must .*cuda.*tpu"):
+            jo.export_program(jnp.sin, X, platforms=platforms)
     with pytest.raises(TypeError, match="closes over a traced value"):
         jax.jit(lambda y: jo.export_program(lambda x: x + y, X) and y)(X)
     with pytest.raises(TypeError, match="call load_program first"):

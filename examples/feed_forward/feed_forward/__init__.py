@@ -48,6 +48,7 @@ _bias_gelu_tangent = extend.define_op(
     _kernels["bias_gelu_tangent"],
     core_ranks=(0, 0, 0),
     out_shapes=lambda x, bias, tangent: x,
+    plain=_plain_tangent,
     jvp=lambda operands, tangents: jax.jvp(_plain_tangent, operands, tangents)[1],  # for the second order
     cublas_workspace=0,
 )
@@ -58,6 +59,7 @@ feed_forward = extend.define_op(
     core_ranks=(2, 2, 1, 2, 1),
     out_shapes=_result,
     workspace=lambda x, w1, *_: x.shape[0] * w1.shape[1] * x.dtype.itemsize,
+    plain=reference,
     vjp=_vjp,
     jvp=lambda operands, tangents: jax.jvp(reference, operands, tangents)[1],
     cublas_workspace=32 * 2**20,
