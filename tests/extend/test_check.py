@@ -115,6 +115,7 @@ def _only_when_mapped(rule):
 
 
 WRONG = {
+    "plain form": lambda define: define(plain=lambda x, factor: x + factor),
     "repeatable": lambda define: partial(define(), fault="drifts"),
     "reference": lambda define: lambda x, factor, op=define(): op(x, factor + 0.01),  # noqa: B008
     "jit": lambda _: lambda x, factor: x * factor + isinstance(x, jax.core.Tracer),
@@ -163,9 +164,3 @@ def test_platforms_that_disagree(gpu):
 
     with pytest.raises(AssertionError, match="'platforms agree'"):
         check_op(op, np.arange(3, dtype=np.int32))
-
-
-def test_a_wrong_plain_form_is_named(define):
-    wrong = define(plain=lambda x, factor: x + factor)
-    with pytest.raises(AssertionError, match=r"breaks the rule 'plain form' on cpu\. Result 0 is .* from the kernel"):
-        check_op(wrong, *ARGS, skip=[rule for rule in RULES if rule != "plain form"])
