@@ -31,7 +31,7 @@ def uses_kernel(op: str, kernel: str, platform: str | None, ctx: Any, *, asked: 
     if asked == "kernel" or not has_plain_form:
         advice = "With implementation='auto', it runs as plain JAX." if has_plain_form else no_form
         raise NotImplementedError(f"{op}: {missing} {advice}")
-    if platform == "cuda" and missing not in _warned:
+    if platform == "cuda" and not compat.is_exporting(ctx) and missing not in _warned:
         _warned.add(missing)
         warnings.warn(
             f"{op}: {missing} Until then it runs as plain JAX, which is slower. To choose that and silence this, set "
