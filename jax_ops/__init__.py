@@ -20,6 +20,7 @@ from jax_ops.detection.heads.detections import Detections
 from jax_ops.detection.heads.multiclass import multiclass_nms
 from jax_ops.detection.nms.nms import Selection, nms
 from jax_ops.detection.nms.take import take_valid
+from jax_ops.detection.targets.assignment import Assignment, linear_sum_assignment
 from jax_ops.detection.targets.match import Matches, match_boxes
 from jax_ops.detection.targets.rpn_targets import AnchorSamples, rpn_target_assign
 from jax_ops.detection.targets.sample import Samples, sample_matches
@@ -38,6 +39,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "AnchorSamples",
+    "Assignment",
     "ConvNorm",
     "Detections",
     "Matches",
@@ -64,6 +66,7 @@ __all__ = [
     "generate_anchors",
     "generate_proposals",
     "kernels",
+    "linear_sum_assignment",
     "load_program",
     "match_boxes",
     "multiclass_nms",

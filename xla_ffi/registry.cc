@@ -3,6 +3,7 @@
 #include "xla_ffi/detection/boxes/box_iou.h"
 #include "xla_ffi/detection/heads/head.h"
 #include "xla_ffi/detection/nms/nms.h"
+#include "xla_ffi/detection/targets/assignment.h"
 #include "xla_ffi/detection/targets/targets.h"
 #include "xla_ffi/elementwise/arithmetic.h"
 #include "xla_ffi/elementwise/cast.h"
@@ -33,6 +34,7 @@ std::vector<Kernel> Registry() {
       Declare<MatchHandler>("match_boxes", BoxTypes()),
       Declare<SampleHandler>("sample_matches", Types<int32_t>()),
       Declare<RpnTargetsHandler>("rpn_target_assign", BoxTypes()),
+      Declare<AssignmentHandler>("linear_sum_assignment", CostTypes()),
       Declare<RegionHandler<RoiAlignOp, RoiAlignParams>>("roi_align", FloatTypes()),
       Declare<RegionHandler<RoiAlignOp, RoiGradFeaturesParams>>("roi_align_grad_features", FloatTypes()),
       Declare<RegionHandler<RoiAlignOp, RoiGradRoisParams>>("roi_align_grad_rois", FloatTypes()),

@@ -1,0 +1,126 @@
+"""One-to-one matching at the least total cost."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+from jax.typing import ArrayLike
+
+from jax_ops.core.checks import Checks
+from jax_ops.core.jit import jit
+from jax_ops.core.plain import for_each_item
+from jax_ops.core.primitive import Op
+from jax_ops.core.results import result_class
+from jax_ops.detection.targets import assignment_plain
+
+_check = Checks("linear_sum_assignment")
+
+
+@result_class
+class Assignment:
+    """The pairs that `linear_sum_assignment` chose. `K` is the smaller of `N` and `M`.
+
+    Attributes:
+        rows: int32 `[..., K]`, the row of each pair, rising, and padded with -1.
+        cols: int32 `[..., K]`, the column of each pair, padded with -1.
+        row_to_col: int32 `[..., N]`, each row's column, or -1 if it has none.
+        col_to_row: int32 `[..., M]`, each column's row, or -1 if it has none.
+        count: int32 `[...]`, the number of pairs.
+        complete: bool `[...]`, whether every valid row or every valid column is in a pair.
+    """
+
+    rows: Array
+    cols: Array
+    row_to_col: Array
+    col_to_row: Array
+    count: Array
+    complete: Array
+
+    @property
+    def valid(self) -> Array:
+        """bool `[..., K]`, false on the padding."""
+        return self.rows >= 0
+
+
+def linear_sum_assignment(
+    cost: ArrayLike, *, row_valid: ArrayLike | None = None, col_valid: ArrayLike | None = None, maximize: bool = False
+) -> Assignment:
+    """Pairs rows with columns, each at most once, at the least total cost. This is DETR's Hungarian matching.
+
+    A pair is allowed if its row and column are valid and its cost is finite. The result has as many allowed pairs as
+    can be had and, of all such sets, the least total. It is the same on CPU and GPU, and a constant under `jax.grad`.
+
+    Args:
+        cost: `[..., N, M]`, of any real dtype. It is summed in float64, whether or not `jax_enable_x64` is on.
+        row_valid: bool `[..., N]`. Other rows may hold anything, and take no part. The batch axes of the three
+            arrays broadcast.
+        col_valid: bool `[..., M]`, likewise.
+        maximize: Whether to seek the greatest total instead.
+
+    Returns:
+        The pairs as a padded list, `rows` and `cols`, and as two maps, `row_to_col` and `col_to_row`. Gather through
+        them with `take_valid`, since plain indexing would wrap -1 around.
+
+    Examples:
+        >>> found = jo.linear_sum_assignment(jnp.array([[1, 2], [1, 5], [4, 4]]))
+        >>> found.rows.tolist(), found.cols.tolist(), found.row_to_col.tolist()
+        ([0, 1], [1, 0], [1, 0, -1])
+    """
+    return _linear_sum_assignment(
+        _check.exact("cost", cost),
+        _check.optional("row_valid", row_valid),
+        _check.optional("col_valid", col_valid),
+        maximize=_check.flag("maximize", maximize),
+    )
+
+
+@jit(static_argnames="maximize")
+def _linear_sum_assignment(
+    cost: Array, row_valid: Array | None, col_valid: Array | None, *, maximize: bool
+) -> Assignment:
+    _check.float_dtype(cost=cost)
+    if cost.ndim < 2:
+        _check.fail(ValueError, "cost", "have shape [..., N, M]", cost.shape)
+    batch, reason = cost.shape[:-2], f"cost {cost.shape}"
+    sides = ("rows", "row_valid", row_valid, cost.shape[-2]), ("columns", "col_valid", col_valid, cost.shape[-1])
+    for side, name, mask, size in sides:
+        _check.count(f"the number of {side}", size)
+        if mask is None:
+            continue
+        _check.mask(name, mask, (*mask.shape[:-1], size), reason)
+        try:
+            batch = jnp.broadcast_shapes(batch, mask.shape[:-1])
+        except ValueError:
+            _check.fail(ValueError, name, f"have batch axes that broadcast with {batch}", mask.shape)
+    return Assignment(*_assignment_op(cost.astype(_kernel_dtype(cost.dtype)), row_valid, col_valid, maximize=maximize))
+
+
+def _kernel_dtype(dtype: np.dtype[Any]) -> Any:
+    """One that holds every value, except that 64-bit integers are rounded to float64, as SciPy rounds them."""
+    if dtype.itemsize == 8:
+        return np.float64
+    return dtype if dtype.itemsize == 4 or dtype in (np.float16, jnp.bfloat16) else np.float32
+
+
+def _out_shapes(cost: ShapeDtypeStruct, *_: Any, **__: Any) -> list[ShapeDtypeStruct]:
+    pairs = (jax.core.min_dim(*cost.shape),)
+    indices = [ShapeDtypeStruct(shape, np.int32) for shape in (pairs, pairs, cost.shape[:1], cost.shape[1:], ())]
+    return [*indices, ShapeDtypeStruct((), bool)]
+
+
+def _scratch_bytes(cost: ShapeDtypeStruct, *_: Any, **__: Any) -> int:
+    """The scratch for one problem. `AssignmentParams` in csrc/detection/targets/assignment.h divides it up."""
+    rows, cols = cost.shape
+    size: int = 32 * (rows + cols) + cols * (rows * cost.dtype.itemsize + 32) + 64
+    return size
+
+
+_assignment_op = Op(
+    "linear_sum_assignment",
+    core_ranks=(2, 1, 1),
+    out_shapes=_out_shapes,
+    workspace=_scratch_bytes,
+    plain=for_each_item(assignment_plain.assign),
+)
