@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jax_ops.core.checks import Checks
 from jax_ops.core.jit import jit
 from jax_ops.core.primitive import Op, differentiate
+from jax_ops.detection.boxes import plain
 from jax_ops.detection.boxes.scaling import unit_scale
 
 _check = Checks("box_iou")
@@ -166,6 +167,6 @@ _box_iou_op = Op(
     core_ranks=(2, 2),
     out_shapes=lambda a, b, **_: [ShapeDtypeStruct((a.shape[0], b.shape[0]), a.dtype)],
     lower=lambda call, a, b, kind, pixel_offset, **_: call(a, b, kind=_KINDS.index(kind), pixel_offset=pixel_offset),
-    plain=_all_pairs,
+    plain=plain.box_iou,
     jvp=differentiate(_all_pairs),
 )

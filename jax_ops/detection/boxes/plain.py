@@ -4,12 +4,13 @@ A box is its four corners `(x1, y1, x2, y2)` as separate arrays, which broadcast
 `offset` is 1 with `pixel_offset` and 0 without.
 """
 
+import math
 from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array
 
-from jax_ops.detection.boxes.exact import divide, multiply
+from jax_ops.detection.boxes.exact import multiply, positive_quotient
 
 Box = Sequence[Array]
 
@@ -34,8 +35,45 @@ def shared_area(a: Box, b: Box, offset: int) -> Array:
     return multiply(jnp.maximum(width, 0), jnp.maximum(height, 0))
 
 
+def shared_and_union(a: Box, b: Box, offset: int) -> tuple[Array, Array]:
+    shared = shared_area(a, b, offset)
+    return shared, (area(a, offset) + area(b, offset)) - shared
+
+
 def iou(a: Box, b: Box, offset: int) -> Array:
     """It is 0 for an empty, inverted, NaN or infinite box, and never NaN."""
-    shared = shared_area(a, b, offset)
-    ratio = divide(shared, (area(a, offset) + area(b, offset)) - shared)
-    return jnp.where(ratio > 0, ratio, 0)
+    return positive_quotient(*shared_and_union(a, b, offset))
+
+
+def box_iou(first: Array, second: Array, *, kind: str, pixel_offset: bool, **_: object) -> list[Array]:
+    """The plain form of box_iou.h. It overflows where the kernel does, unlike the formula that is differentiated."""
+    a, b, offset = corners(first[..., :, None, :]), corners(second[..., None, :, :]), int(pixel_offset)
+    overlap = iou(a, b, offset)
+    if kind == "iou":
+        return [overlap]
+
+    p, q = _in_order(a, offset), _in_order(b, offset)
+    width, height = sides([*map(jnp.minimum, p[:2], q[:2]), *map(jnp.maximum, p[2:], q[2:])], offset)
+    if kind == "giou":
+        area_a, area_b = (multiply(*(jnp.maximum(side, 0) for side in sides(box, offset))) for box in (a, b))
+        hull = multiply(width, height)
+        return [overlap - _ratio(hull - ((area_a + area_b) - shared_area(a, b, offset)), hull)]
+
+    dx, dy = ((p[i] + sides(p, offset)[i] / 2) - (q[i] + sides(q, offset)[i] / 2) for i in (0, 1))
+    diou = overlap - _ratio(dx * dx + dy * dy, width * width + height * height)
+    if kind == "diou":
+        return [diou]
+
+    angle_a, angle_b = (jnp.arctan2(*map(jnp.abs, sides(box, offset))) for box in (a, b))
+    v = 4 / math.pi**2 * (angle_a - angle_b) ** 2
+    return [diou - _ratio(v, 1 - overlap + v) * v]
+
+
+def _in_order(box: Box, offset: int) -> Box:
+    """The box between the corners, which differs if the box is inverted."""
+    inverted = [side < 0 for side in sides(box, offset)]
+    return [jnp.where(inverted[i % 2], box[i ^ 2] + (offset if i < 2 else -offset), box[i]) for i in range(4)]
+
+
+def _ratio(top: Array, bottom: Array) -> Array:
+    return jnp.where((bottom == 0) & ~jnp.isnan(top), 0, top / bottom)

@@ -11,9 +11,10 @@ from jax.typing import ArrayLike
 from jax_ops.core.batched import leaving_out
 from jax_ops.core.checks import Checks
 from jax_ops.core.jit import jit
+from jax_ops.core.plain import Form
 from jax_ops.core.primitive import Op
 from jax_ops.detection.boxes.coder import MAX_LOG_SCALE, Numbers, clip_boxes, decode_boxes, fixed_if_infinite
-from jax_ops.detection.heads import detections
+from jax_ops.detection.heads import detections, plain
 from jax_ops.detection.heads.detections import Detections
 from jax_ops.detection.heads.levels import MAX_LEVELS, Head, as_levels
 from jax_ops.detection.nms.take import take_repeatably
@@ -215,7 +216,7 @@ def _proposals(levels: dict[str, Any], arrays: Sequence[Any], min_size: Array, *
     return _detect(_proposals_op, head, rest, **options)
 
 
-def _anchored_op(name: str, score_rank: int, own_ranks: Sequence[int]) -> Op:
+def _anchored_op(name: str, score_rank: int, own_ranks: Sequence[int], form: Form) -> Op:
     """The operands are those of xla_ffi/detection/heads/head.h."""
 
     threshold = 3 * MAX_LEVELS  # the first operand after the levels, which has the dtype of the arithmetic
@@ -230,8 +231,9 @@ def _anchored_op(name: str, score_rank: int, own_ranks: Sequence[int]) -> Op:
         out_shapes=lambda *cores, max_output, **_: detections.result_shapes(cores[threshold].dtype, max_output),
         workspace=workspace,
         lower=leaving_out("max_output"),
+        plain=form,
     )
 
 
-_retinanet_op = _anchored_op("retinanet_detection_output", 2, (0, 1))
-_proposals_op = _anchored_op("generate_proposals", 1, (0,))
+_retinanet_op = _anchored_op("retinanet_detection_output", 2, (0, 1), plain.retinanet_detection_output)
+_proposals_op = _anchored_op("generate_proposals", 1, (0,), plain.generate_proposals)

@@ -11,7 +11,7 @@ from jax_ops.core.batched import leaving_out
 from jax_ops.core.checks import Checks
 from jax_ops.core.jit import jit
 from jax_ops.core.primitive import Op
-from jax_ops.detection.heads import detections
+from jax_ops.detection.heads import detections, plain
 from jax_ops.detection.heads.detections import Detections
 from jax_ops.detection.nms.take import take_repeatably
 
@@ -158,4 +158,5 @@ _multiclass_op = Op(
     out_shapes=lambda *cores, max_output, **_: detections.result_shapes(cores[2].dtype, max_output),
     workspace=_workspace,
     lower=leaving_out("max_output"),
+    plain=plain.multiclass_nms,
 )

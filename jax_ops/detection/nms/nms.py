@@ -10,6 +10,7 @@ from jax_ops.core.checks import Checks
 from jax_ops.core.jit import jit
 from jax_ops.core.primitive import Op
 from jax_ops.core.results import result_class
+from jax_ops.detection.nms import plain
 
 _check = Checks("nms")
 
@@ -129,4 +130,5 @@ _nms_op = Op(
     # Each box's two sort keys take up to 32 of these bytes; the GPU sizes its bit mask to the rest.
     workspace=lambda boxes, *_, **__: 56 * boxes.shape[0] + 384,
     lower=leaving_out("max_output"),
+    plain=plain.nms,
 )

@@ -47,13 +47,25 @@ def test_gradients_match_differences(device, rng, x64, kind):
 
 
 @pytest.mark.parametrize("pixel_offset", [False, True])
-def test_hostile_boxes_have_iou_0_and_no_gradient(device, rng, pixel_offset):
+def test_hostile_boxes_have_iou_0_and_no_gradient(device, implementation, rng, pixel_offset):
     boxes = spoil(rng, clustered_boxes(rng, 100, per_object=50), 0.2)
     iou, pull = jax.vjp(lambda boxes: jo.box_iou(boxes, boxes, pixel_offset=pixel_offset), boxes)
     assert_same(iou, oracle.box_iou(boxes, boxes, pixel_offset=pixel_offset))
     (gradient,) = pull(jnp.ones_like(iou))
     assert not gradient[~np.asarray(iou).any(1)].any()
     assert np.isfinite(gradient).all()
+
+
+@pytest.mark.parametrize("kind", KINDS[1:])
+@pytest.mark.parametrize("pixel_offset", [False, True])
+def test_the_plain_form_agrees_with_the_kernel_on_hostile_boxes(device, rng, kind, pixel_offset):
+    boxes = spoil(rng, clustered_boxes(rng, 300, per_object=50), 0.2)
+    boxes[abs(boxes) < 1e-38] = 0  # XLA may flush subnormals
+    found = []
+    for implementation in ("xla", "kernel"):
+        with jo.options(implementation=implementation):
+            found.append(jo.box_iou(boxes, boxes, kind=kind, pixel_offset=pixel_offset))
+    np.testing.assert_allclose(*found, rtol=1e-5, atol=1e-6)
 
 
 def test_empty_and_inverted_boxes(device):

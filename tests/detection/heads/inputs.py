@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import jax_ops as jo
 from tests.detection.heads import oracle
 from tests.detection.inputs import BOXES, IMAGE
 from tests.inputs import (
@@ -156,7 +157,8 @@ def check(op, images, *, shifted=False, **shared):
 
 def assert_reads_in_place(op, images, **shared):
     """No conversion or concatenation makes an array of 1,000 elements. Every level must be larger than that."""
-    text = jax.jit(lambda images: op(**images, **shared)).lower(images).as_text()
+    with jo.options(implementation="kernel"):
+        text = jax.jit(lambda images: op(**images, **shared)).lower(images).as_text()
     assert "custom_call @jax_ops_" in text
     for line in re.findall(r"stablehlo\.(?:convert|concatenate) .*", text):
         assert math.prod(map(int, re.findall(r"(\d+)x", line.rpartition("tensor<")[2]))) < 1000, line

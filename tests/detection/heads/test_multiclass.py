@@ -159,7 +159,7 @@ def test_classes_cost_no_precision(device):
     assert kept(f32([[0, 0, 1, 1], [0.1, 0, 1.1, 1], [0, 0, 1e6, 1e6]]), scores) == [(0, 2999), (2, 2999)]
 
 
-def test_ties_go_to_the_lower_box_and_then_the_lower_class(device):
+def test_ties_go_to_the_lower_box_and_then_the_lower_class(device, implementation):
     zeros = partial(kept, APART, [[-0.0, 0.0], [0.0, -0.0], [0.0, 0.0]], score_threshold=-1.0)
     assert zeros(pre_nms_top_k=3) == [(0, 0), (0, 1), (1, 0)]
     assert zeros(pre_nms_top_k_per_class=1) == [(0, 0), (0, 1)]
@@ -191,7 +191,7 @@ def test_logits_rank_before_the_sigmoid_makes_them_equal(device):
     assert logits(score_threshold=1.0) == logits(score_threshold=2.0) == []
 
 
-def test_logits_one_step_from_the_threshold(device, rng):
+def test_logits_one_step_from_the_threshold(device, implementation, rng):
     t = f32(rng.random(200))
     edge = f32(np.log((t / (1 - t)).astype(float)))
     logits = np.stack([edge, np.nextafter(edge, f32(inf))], -1)[:, None]

@@ -55,6 +55,7 @@ def test_the_best_scores_side_by_side(device, rng, first):
     check(images, anchors, pre_nms_top_k=400, max_output=800, iou_threshold=1.0)
 
 
+@pytest.mark.kernels
 def test_scratch_is_enough_for_a_large_top_k(device, rng, x64):
     """Lists, chunk maxima and boxes share the scratch, and these sizes leave the least to spare."""
     for dtype, n, k in [("float64", 12_900_000, 100_000), ("float32", 280_000, 100_000), ("float16", 3400, 1000)]:

@@ -58,7 +58,7 @@ def test_float64_keeps_its_precision(device, rng, x64, n, eta):
     filtered=st.booleans(),
     hostile=st.booleans(),
 )
-def test_any_options_match_greedy_loop(device, seed, n, threshold, eta, max_output, filtered, hostile):
+def test_any_options_match_greedy_loop(device, implementation, seed, n, threshold, eta, max_output, filtered, hostile):
     rng = np.random.default_rng(seed)
     boxes, scores = clustered_boxes(rng, n), normal(rng, n).round(1)
     if hostile:
@@ -123,7 +123,7 @@ def test_a_chain_in_which_each_box_frees_the_next(device):
 
 @pytest.mark.parametrize("pixel_offset", [False, True])
 @pytest.mark.parametrize("scale", [1.0, 1e-21, 1e17])  # areas that are ordinary, subnormal and near overflow
-def test_tests_exactly_the_value_of_box_iou(device, rng, pixel_offset, scale):
+def test_tests_exactly_the_value_of_box_iou(device, implementation, rng, pixel_offset, scale):
     pairs = clustered_boxes(rng, 2000, 2) * f32(scale)
     iou = np.asarray(jo.box_iou(pairs[:, :1], pairs[:, 1:], pixel_offset=pixel_offset))[:, 0, 0]
     scores = np.tile(f32([2, 1]), (2000, 1))
@@ -178,11 +178,26 @@ def test_iou_equal_to_the_threshold_survives(device):
     assert jo.nms([[0, 0, 2, 2], [2, 0, 4, 2]], [0.9, 0.8], 0).indices.tolist() == [0, 1]
 
 
-def test_400k_boxes_need_linear_memory(device):
+def test_400k_boxes_need_linear_memory(device, implementation):
     boxes, scores = disjoint_boxes(4)[np.arange(400_000) % 4], np.ones(400_000, np.float32)
     run = jax.jit(lambda boxes, scores: jo.nms(boxes, scores, 0.5, max_output=6))
     assert run(boxes, scores).indices.tolist() == [0, 1, 2, 3, -1, -1]
-    assert run.lower(boxes, scores).compile().memory_analysis().temp_size_in_bytes <= 64 * 400_000
+    for_each_box = {"kernel": 64, "xla": 160}[implementation]
+    assert run.lower(boxes, scores).compile().memory_analysis().temp_size_in_bytes <= for_each_box * 400_000
+
+
+def test_the_number_of_boxes_may_be_symbolic(device, implementation, rng):
+    (n,) = jax.export.symbolic_shape("n")
+    shapes = jax.ShapeDtypeStruct((n, 4), np.float32), jax.ShapeDtypeStruct((n,), np.float32)
+    run = jax.jit(lambda boxes, scores: jo.nms(boxes, scores, 0.5).indices)
+    exported = jax.export.export(run, disabled_checks=jo.export_checks())(*shapes)
+    boxes, scores = clustered_boxes(rng, 1500), normal(rng, 1500)
+    assert exported.call(boxes, scores).tolist() == oracle.nms(boxes, scores, 0.5)
+
+
+def test_exactly_8192_boxes(device, implementation, rng):
+    """The plain form adds a box that takes no part."""
+    check(clustered_boxes(rng, 8192, per_object=2000), normal(rng, 8192), 0.3, max_output=16)
 
 
 def test_empty_and_inverted_boxes_overlap_nothing(device):
@@ -190,7 +205,7 @@ def test_empty_and_inverted_boxes_overlap_nothing(device):
     assert jo.nms(boxes, f32([0.9, 0.8, 0.7, 0.6]), 0.5).indices.tolist() == [0, 1, 2, 3]
 
 
-def test_only_nan_scores_are_dropped(device):
+def test_only_nan_scores_are_dropped(device, implementation):
     scores = f32([-3, nan, -1, -inf, inf, 1e-44, 0])
     assert jo.nms(disjoint_boxes(7), scores, 0.5).indices.tolist() == [4, 5, 6, 2, 0, 3, -1]
     assert jo.nms(disjoint_boxes(7), scores, 0.5, score_threshold=0.0).indices.tolist() == [4, 5] + [-1] * 5
