@@ -30,6 +30,9 @@ from jax_ops.layers.resnet_unit import ConvNorm, UnitOutput, resnet_unit
 from jax_ops.layers.row_conv import row_conv
 from jax_ops.programs.program import Program, export_program, load_program, run_program
 from jax_ops.sampling.perspective.perspective import Warped, roi_perspective_transform
+from jax_ops.sampling.points.deform_conv import deform_conv
+from jax_ops.sampling.points.deformable_attention import deformable_attention
+from jax_ops.sampling.points.grid_sample import grid_sample
 from jax_ops.sampling.roi_align.multiscale import multiscale_roi_align
 from jax_ops.sampling.roi_align.roi_align import roi_align
 from jax_ops.strided.functions import as_strided, as_strided_add, fold, unfold
@@ -57,6 +60,8 @@ __all__ = [
     "clip_boxes",
     "convert_boxes",
     "decode_boxes",
+    "deform_conv",
+    "deformable_attention",
     "divide",
     "encode_boxes",
     "export_checks",
@@ -65,6 +70,7 @@ __all__ = [
     "fold",
     "generate_anchors",
     "generate_proposals",
+    "grid_sample",
     "kernels",
     "linear_sum_assignment",
     "load_program",

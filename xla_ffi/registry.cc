@@ -11,6 +11,7 @@
 #include "xla_ffi/layers/norm.h"
 #include "xla_ffi/layers/row_conv.h"
 #include "xla_ffi/sampling/perspective/perspective.h"
+#include "xla_ffi/sampling/points/points.h"
 #include "xla_ffi/sampling/roi_align/roi_align.h"
 #include "xla_ffi/strided/as_strided.h"
 
@@ -43,6 +44,9 @@ std::vector<Kernel> Registry() {
                                                                            FloatTypes()),
       Declare<RegionHandler<PerspectiveOp, PerspectiveGradQuadsParams>>("roi_perspective_transform_grad_quads",
                                                                         FloatTypes()),
+      Declare<points::SampleHandler>("sample_points", FloatTypes()),
+      Declare<points::GradMapHandler>("sample_points_grad_map", FloatTypes()),
+      Declare<points::GradPointsHandler>("sample_points_grad_points", FloatTypes()),
       Declare<RowConvHandler<false>>("row_conv", FloatTypes()),
       Declare<RowConvHandler<true>>("row_conv_grad", FloatTypes()),
       Declare<PassHandler<MomentsPass>>("resnet_unit_moments", FloatTypes()),

@@ -1,0 +1,101 @@
+// The CPU's kernels place a run of points at a time, in vectors, and then go through their channels.
+#pragma once
+
+#include "csrc/sampling/points/points.h"
+
+namespace jo::points {
+
+inline constexpr int kRunLength = 256;
+
+// One head of the queries from `begin` up to `end`.
+struct QueryTask {
+  int item, head, begin, end;
+};
+
+// A guess at the nanoseconds that one head of a query takes.
+template <typename A>
+double CostOfQuery(const Points<A>& points) {
+  return double(points.per_query) * points.sampler.squares() * (4 + 0.25 * points.channels);
+}
+
+// Cuts a call into such tasks, each with few enough queries that their sums stay in the cache.
+class QueryTasks {
+ public:
+  template <typename A>
+  explicit QueryTasks(const Points<A>& points)
+      : total_(points.queries),
+        heads_(points.heads),
+        queries_(Min(Clamp((1 << 15) / Max(points.channels, 1), 1, kRunLength), total_)),
+        tiles_(CeilDiv(total_, queries_)),
+        count_(int64_t{points.batch} * tiles_ * heads_),
+        cost_(queries_ * CostOfQuery(points)) {}
+
+  int64_t count() const { return count_; }
+  double cost() const { return cost_; }
+  int queries() const { return queries_; }
+
+  QueryTask operator[](int64_t number) const {
+    const int item = number / heads_ / tiles_, head = number % heads_, begin = number / heads_ % tiles_ * queries_;
+    return {item, head, begin, Min(begin + queries_, total_)};
+  }
+
+ private:
+  int total_, heads_, queries_, tiles_;
+  int64_t count_;
+  double cost_;
+};
+
+// One square of each of some points, which have one head and one level. Entry `row * columns + column` is point
+// `first_point + column` of query `first_query + row`.
+template <typename A>
+class Run {
+ public:
+  // Calls `body()` with this set to each run that a task has on a level.
+  template <typename F>
+  void ForEach(const Points<A>& points, const QueryTask& task, const Level& level, const F& body) {
+    width = level.width;
+    for (first_point = level.first_point; first_point < level.end_point; first_point += columns) {
+      columns = Min(level.end_point - first_point, kRunLength);
+      for (first_query = task.begin; first_query < task.end; first_query += rows) {
+        rows = Min(task.end - first_query, kRunLength / columns);
+        Load(points, task.item, task.head);
+        for (square = 0; square < points.sampler.squares(); ++square) Place(points.sampler, level), body();
+      }
+    }
+  }
+
+  template <typename F>
+  void ForEach(const Points<A>& points, const QueryTask& task, const F& body) {
+    for (int level = 0; level < points.level_count; ++level) ForEach(points, task, points.levels[level], body);
+  }
+
+  // Skips the taps outside some whole rows of pixels, and says whether any is left.
+  bool KeepOnly(int begin, int end);
+
+  int size() const { return rows * columns; }
+
+  // Sets `gradient` to each entry's `Square::Differentiate`: for x, for y, and for the weight.
+  void Differentiate(const A (&dots)[4][kRunLength], A (&gradient)[3][kRunLength]) const;
+
+  int first_query, rows, first_point, columns, square;
+  int width;                          // of the level
+  alignas(64) int pixel[kRunLength];  // of the first tap, among those of all levels
+  alignas(64) A weight[4][kRunLength];
+
+ private:
+  struct AxisRun {
+    AxisTaps<A> operator[](int i) const {
+      return {pixel[i], count[i], {weight[0][i], weight[1][i]}, {slope[0][i], slope[1][i]}};
+    }
+    alignas(64) int pixel[kRunLength], count[kRunLength];
+    alignas(64) A weight[2][kRunLength], slope[2][kRunLength];
+  };
+
+  void Load(const Points<A>& points, int item, int head);
+  void Place(const Sampler<A>& sampler, const Level& level);
+
+  alignas(64) A coordinates_[2][kRunLength], factors_[kRunLength];
+  AxisRun axes_[2];
+};
+
+}  // namespace jo::points

@@ -1,0 +1,59 @@
+// Sample on the CPU. A task takes one head of some queries, and adds up their points run by run.
+#include <memory>
+
+#include "csrc/sampling/points/blocks_cpu.h"
+
+namespace jo::points {
+namespace {
+
+// Adds a run's taps to `sums`, which has a row for each of its queries. The first run of a query starts from 0, and
+// the last writes to `samples` instead.
+template <typename T, typename A = Wide<T>>
+void AddRun(const Points<A>& points, const Run<A>& run, const T* map, A* sums, T* samples) {
+  const bool first = run.first_point == 0 && run.square == 0;
+  const bool last = run.first_point + run.columns == points.per_query && run.square == points.sampler.squares() - 1;
+  const Strides from = points.map().strides(), to = points.samples().strides();
+  const int channels = points.channels, columns = run.columns;
+  const TapOffsets taps(run, from.pixel);
+  Vectorized([&](auto isa) {
+    ForEachChannelBlock(isa, points, run.rows, [&](int row, int64_t channel, const auto& block) {
+      A* kept = sums + int64_t{row} * channels + channel;
+      auto total = first ? block.Zeros() : block.Load(kept);
+      for (int i = row * columns; i < (row + 1) * columns; ++i) {
+        const T* pixel = map + channel * from.channel + int64_t{run.pixel[i]} * from.pixel;
+        taps.ForEachKept(run, i,
+                         [&](int, int64_t offset, A weight) { total.AddScaled(block.Load(pixel + offset), weight); });
+      }
+      last ? total.Store(samples + channel * to.channel + int64_t{row} * to.pixel) : total.Store(kept);
+    });
+  });
+}
+
+}  // namespace
+
+template <typename T>
+void Sample(const CpuThreads& threads, const SampleParams<T>& params) {
+  using A = Wide<T>;
+  const Points<A>& points = params.points;
+  const Planes samples = points.samples();
+  if (points.per_query == 0) return void(memset(params.samples, 0, samples.Offset(points.batch) * sizeof(T)));
+
+  const QueryTasks tasks(points);
+  threads.ParallelFor(tasks.count(), tasks.cost(), [&](int64_t begin, int64_t end) {
+    Run<A> run;
+    const std::unique_ptr<A[]> sums(new A[int64_t{tasks.queries()} * points.channels]);
+    for (int64_t number = begin; number < end; ++number) {
+      const QueryTask task = tasks[number];
+      const T* map = params.map[task.item] + points.HeadOffset(points.map(), task.head);
+      T* result = params.samples + samples.Offset(task.item) + points.HeadOffset(samples, task.head);
+      run.ForEach(points, task, [&] {
+        AddRun(points, run, map, sums.get() + int64_t{run.first_query - task.begin} * points.channels,
+               result + int64_t{run.first_query} * samples.pixel_stride());
+      });
+    }
+  });
+}
+
+JO_INSTANTIATE_FOR_FLOATS(Sample, const CpuThreads&, SampleParams);
+
+}  // namespace jo::points

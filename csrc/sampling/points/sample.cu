@@ -1,0 +1,79 @@
+// Sample on the GPU, in one launch.
+// Strategy: each thread of a team places one square and leaves it in shared memory. The team then reads those squares'
+//   taps one after another, so that a point is placed once for all its channels.
+// Bound: the L1 cache where points outnumber pixels, since each point reads four of them. Otherwise memory.
+// Determinism: one thread sums each result, in the order of the points.
+#include "csrc/sampling/points/teams.cuh"
+
+namespace jo::points {
+namespace {
+
+template <typename C, typename T = typename C::Element>
+__global__ __launch_bounds__(kThreads) void SampleKernel(const __grid_constant__ SampleParams<T> params,
+                                                         const __grid_constant__ QueryPlan<C> plan) {
+  using A = Wide<T>;
+  __shared__ TapWeights<A> all_weights[kThreads];
+  __shared__ TapRows all_rows[kThreads];
+  const Points<A>& points = params.points;
+  const TeamShape<C>& shape = plan.shape;
+  const auto work = plan.work();
+  const int total = plan.entries_of_team(), square_bits = points.sampler.squares() / 2;
+
+  const auto place = [&](int entry) {
+    const int own = plan.entries.Take(entry), query = plan.Query(work, entry);
+    const bool exists = entry < plan.turns && query < points.queries;
+    const auto point =
+        exists ? Point<A>::Load(points, work.item, query, work.head, own >> square_bits) : Point<A>::Void();
+    const Placed<A> placed = point.Place(points, own & (points.sampler.squares() - 1));
+    if (!kIsAlone<C>) __syncwarp();
+    all_weights[shape.Slot(shape.lane())] = placed.weights();
+    all_rows[shape.Slot(shape.lane())] = placed.rows;
+    if (!kIsAlone<C>) __syncwarp();
+  };
+
+  const T* map = params.map[work.item] + points.HeadOffset(points.map(), work.head);
+  T* samples = params.samples + points.samples().Offset(work.item) + points.HeadOffset(points.samples(), work.head);
+  for (int slice = 0; slice < shape.slices(); ++slice) {
+    const C channels = shape.Slice(slice, points.channels);
+    const typename C::Reader reader(channels, map, points.map().strides());
+    A sums[C::kCount] = {};
+    int query = work.first_query, left = plan.entries.value();
+    for (int first = 0; first < total; first += shape.lanes()) {
+      if (slice == 0 || total > shape.lanes()) place(first + shape.lane());
+      for (int lane = 0; lane < Min(shape.lanes(), total - first); ++lane) {
+        const TapWeights<A> weights = all_weights[shape.Slot(lane)];
+        typename C::Values values[4];
+        LoadTaps<C>(reader, all_rows[shape.Slot(lane)], [&](int tap) { return IsKept(weights.values[tap]); }, values);
+#pragma unroll
+        for (int tap = 0; tap < 4; ++tap) AddScaled(values[tap], weights.values[tap], sums);
+        if (--left > 0) continue;
+        if (query < points.queries) channels.Store(sums, samples, query, points.samples().strides());
+        query += shape.teams(), left = plan.entries.value();
+#pragma unroll
+        for (A& sum : sums) sum = 0;
+      }
+    }
+  }
+}
+
+template <typename T, typename C>
+void LaunchSample(CudaStream stream, const SampleParams<T>& params, TeamShape<C> shape) {
+  const QueryPlan<C> plan(params.points, shape, params.points.per_query * params.points.sampler.squares());
+  Launch(stream, plan.grid, SampleKernel<C>, params, plan);
+}
+
+}  // namespace
+
+template <typename T>
+void Sample(CudaStream stream, const SampleParams<T>& params) {
+  const auto& points = params.points;
+  if (points.per_query == 0) {
+    return CheckCuda(
+        cudaMemsetAsync(params.samples, 0, points.samples().Offset(points.batch) * sizeof(T), stream.handle));
+  }
+  WithTeamShape<T>(points, params.map.data, params.samples, [&](auto shape) { LaunchSample(stream, params, shape); });
+}
+
+JO_INSTANTIATE_FOR_FLOATS(Sample, CudaStream, SampleParams);
+
+}  // namespace jo::points
