@@ -152,7 +152,8 @@ def _least_score(threshold: Array | None, from_logits: bool) -> Array | None:
     if threshold is None or not from_logits:
         return threshold
     chance = jnp.clip(threshold, 0, 1)
-    return lax.optimization_barrier(exp_log.log(divide(chance, 1 - chance)))  # or else it is repeated for each score
+    logit: Array = lax.optimization_barrier(exp_log.log(divide(chance, 1 - chance)))  # once, not for each score
+    return logit
 
 
 def _decode(deltas: Array, anchors: Array, weights: Array, max_log_scale: Array | None, offset: int) -> Array:

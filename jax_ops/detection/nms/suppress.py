@@ -120,12 +120,8 @@ def _in_rounds(candidates: _Candidates, progress: _Progress, rule: Rule) -> _Pro
 
     def settle(progress: _Progress, tile: _Candidates, chosen: Array, live: Array) -> State:
         won = _survivors(tile, live, rule)
-        kept = _append(progress.kept, progress.total, chosen, won)
-        return (
-            _Progress(progress.left & (places > chosen.max()), kept, progress.total + won.sum(dtype=np.int32)),
-            tile,
-            won,
-        )
+        left, kept = progress.left & (places > chosen.max()), _append(progress.kept, progress.total, chosen, won)
+        return _Progress(left, kept, progress.total + won.sum(dtype=np.int32)), tile, won
 
     def settle_next(progress: _Progress) -> State:
         chosen = _append(jnp.full(rule.tile, -1, np.int32), 0, places, progress.left)
@@ -160,8 +156,8 @@ def _suppresses(kept: _Candidates, other: _Candidates, rule: Rule) -> Array:
     return quotient_exceeds(*rule.overlap(other.shape, kept.shape), other.threshold) & _are_rivals(kept, other)
 
 
-def _are_rivals(a: _Candidates, b: _Candidates) -> Array:
-    return jnp.array(True) if a.label is None else a.label == b.label
+def _are_rivals(a: _Candidates, b: _Candidates) -> Array | bool:
+    return True if a.label is None else a.label == b.label
 
 
 def _append(listed: Array, length: Array | int, values: Array, chosen: Array) -> Array:
