@@ -14,6 +14,7 @@ from jax_ops.core.jit import jit
 from jax_ops.core.limits import MAX_CHANNELS
 from jax_ops.core.plain import Summed
 from jax_ops.core.primitive import Linear, Op
+from jax_ops.layers import row_conv_plain as plain
 
 _check = Checks("row_conv")
 
@@ -126,6 +127,7 @@ _conv: Op = Op(
     "row_conv",
     core_ranks=(2, 2, 0),
     out_shapes=lambda x, *_, **__: [x],
+    plain=plain.row_conv,
     multilinear=True,
     jvp=_conv_jvp,
     vjp=_conv_vjp,
@@ -136,6 +138,7 @@ _taps: Op = Op(
     core_ranks=(2, 2, 0, 2),
     out_shapes=_taps_shapes,
     lower=_lower_taps,
+    plain=plain.row_conv_grad,
     jvp=_taps_jvp,
     transpose=_taps_transpose,
 )

@@ -175,6 +175,17 @@ def test_a_bfloat16_matrix_product_under_each_transformation(rng, how):
     assert_same(got[0, 0], (rows.T @ rows @ kernel[0, 0].astype(float)).astype(jnp.bfloat16))
 
 
+def test_a_bfloat16_matrix_product_exports_for_other_platforms():
+    def loss(x, kernel):
+        return jo.resnet_unit(x, replace(identity(2), kernel=kernel), training=True).y.astype(jnp.float32).sum()
+
+    x, kernel = jnp.ones((4, 2, 2, 3), jnp.bfloat16), jnp.ones((1, 1, 3, 2), jnp.bfloat16)
+    with jo.options(implementation="auto"):
+        text = jax.export.export(jax.jit(jax.grad(loss, (0, 1))), platforms=("tpu", "rocm"))(x, kernel).mlir_module()
+    products = [line for line in text.splitlines() if "dot_general" in line and "->" in line]
+    assert products and all("f32" not in line for line in products)
+
+
 def test_a_strided_shortcut(device, rng, x64):
     options = {"training": True, "stride": 2, "shortcut_stride": 2, "padding": 1}
     given = arrays(rng, "shortcut", (2, 7, 8))
@@ -218,6 +229,11 @@ def test_each_dtype_and_width(device, rng, dtype, tolerance, shape):
     check_after_an_exact_convolution(rng, dtype, shape, tolerance)
 
 
+def test_the_plain_form_with_a_ragged_last_part_and_mask_byte(device, rng):
+    with jo.options(implementation="xla"):
+        check_after_an_exact_convolution(rng, "bfloat16", (2, 13, 11, 11), 2.0**-7)
+
+
 @settings(max_examples=8)
 @given(st.tuples(st.integers(1, 4), st.integers(3, 20), st.integers(3, 20), st.integers(1, 40)))
 def test_any_shape(device, shape):
@@ -225,20 +241,20 @@ def test_any_shape(device, shape):
 
 
 @pytest.mark.parametrize("mean", [1e3, 1e5])
-def test_statistics_are_accurate_far_from_zero(device, rng, mean):
+def test_statistics_are_accurate_far_from_zero(device, implementation, rng, mean):
     x = (mean + rng.normal(size=(16, 40, 40, 4))).astype(np.float32)
     out = jo.resnet_unit(x, identity(4), training=True, momentum=0, activation=None)
     np.testing.assert_allclose(out.main.mean, x.astype(float).mean((0, 1, 2)), rtol=2.0**-23)
     np.testing.assert_allclose(out.main.var, x.astype(float).var((0, 1, 2)), rtol=3e-4)
 
 
-def test_a_constant_channel_gives_the_bias_and_the_relu_has_derivative_0_at_0(device):
+def test_a_constant_channel_gives_the_bias_and_the_relu_has_derivative_0_at_0(device, implementation):
     run = lambda x, r: jo.resnet_unit(x, identity(3), residual=r, training=True).y  # noqa: E731
     y, pull = jax.vjp(run, jnp.full((2, 9, 9, 3), 1234.567), jnp.zeros((2, 9, 9, 3)))
     assert not y.any() and not any(gradient.any() for gradient in pull(jnp.ones_like(y)))
 
 
-def test_nan_stays_in_its_channel(device, rng):
+def test_nan_stays_in_its_channel(device, implementation, rng):
     x = normal(rng, 2, 4, 4, 3)
     x[1, 2, 2, 1] = np.nan
     y = jo.resnet_unit(x, replace(identity(3), kernel=np.ones((1, 1, 1, 3))), groups=3, training=True).y
@@ -337,7 +353,7 @@ def test_second_order_inside_scan(rng, x64, form, training):
     assert_close(*(ravel_pytree(curvature(unit))[0] for unit in (ours, oracle.resnet_unit)), 1e-9)
 
 
-def test_exports_a_strided_shortcut_with_symbolic_sides(rng):
+def test_exports_a_strided_shortcut_with_symbolic_sides(implementation, rng):
     given = arrays(rng, "shortcut", channels=(2, 4), dtype=np.float32)
 
     def run(x):
@@ -347,6 +363,7 @@ def test_exports_a_strided_shortcut_with_symbolic_sides(rng):
     assert_close(jo.export_program(run, shape, order=0)(given["x"]), run(given["x"]))
 
 
+@pytest.mark.kernels
 def test_a_training_step_makes_four_passes(rng):
     def loss(given):
         y, running = ours(**given, training=True)

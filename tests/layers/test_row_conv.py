@@ -57,20 +57,33 @@ def test_any_lengths_with_nan_in_the_padding(device, seed, size, own_kernels):
 
 @pytest.mark.filterwarnings("ignore:invalid value")
 @pytest.mark.parametrize("spoiled", range(3), ids=["x", "kernel", "cotangent"])
-def test_an_infinity_reaches_only_the_sums_that_hold_it(device, rng, spoiled):
+def test_an_infinity_reaches_only_the_sums_that_hold_it(device, implementation, rng, spoiled):
     args, lengths = operands(rng, 2, 120, 4, 6), np.array([120, 70])
     for channel, row in enumerate([0, 3, 5] if spoiled == 1 else [0, 50, 69, 119]):
         args[spoiled][..., row, channel] = np.inf
     assert_close(with_gradients(*args, lengths), expected(*args, lengths))
 
 
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_the_plain_form_exports_with_every_size_symbolic(device, rng):
+    """It then takes the taps in a loop, as it does a long kernel's."""
+    shapes = jax.export.symbolic_args_specs((*operands(rng, 1, 1, 1, 1), np.int32([1])), ("b,t,d", "k,d", "b,t,d", "b"))
+    with jo.options(implementation="xla"):
+        run = jax.export.export(with_gradients)(*shapes).call
+    (x, kernel, cotangent), lengths = operands(rng, 3, 45, 3, 35), np.int32([45, 20, 0])
+    x[1, 20:] = cotangent[1, 20:] = np.nan
+    x[0, 40, 0] = kernel[33, 1] = np.inf
+    assert_close(run(x, kernel, cotangent, lengths), expected(x, kernel, cotangent, lengths), 2e-6)
+
+
 @pytest.mark.parametrize("argnum", [0, 1])
-def test_one_gradient_alone(device, rng, argnum):
+def test_one_gradient_alone(device, implementation, rng, argnum):
     x, kernel, cotangent = operands(rng, 3, 100, 8, 5)
     got = jax.grad(lambda x, kernel: (jo.row_conv(x, kernel) * cotangent).sum(), argnum)(x, kernel)
     assert_close(got, expected(x, kernel, cotangent, [100] * 3)[1 + argnum])
 
 
+@pytest.mark.kernels
 def test_both_gradients_are_one_call(rng):
     assert with_gradients.lower(*operands(rng, 3, 50, 8, 5)).compile().as_text().count('target="jax_ops_') == 2
 
@@ -96,7 +109,7 @@ def test_unaligned_16_bit_operands(device, rng):
 
 
 @pytest.mark.parametrize("shape", [(0, 4, 2, 3), (2, 0, 2, 3), (2, 4, 0, 3), (2, 4, 2, 0)], ids=str)
-def test_empty_axes_give_zeros(device, rng, shape):
+def test_empty_axes_give_zeros(device, implementation, rng, shape):
     args = operands(rng, *shape)
     assert_same(with_gradients(*args), tuple(np.zeros_like(args[i]) for i in (0, 0, 1)))
 
