@@ -10,6 +10,7 @@ from jax_ops.core.checks import Checks
 from jax_ops.core.jit import jit
 from jax_ops.core.primitive import Op
 from jax_ops.core.results import result_class
+from jax_ops.detection.targets import match_plain
 
 _check = Checks("match_boxes")
 
@@ -138,5 +139,6 @@ _match_op = Op(
         ShapeDtypeStruct(boxes.shape[:1], t) for t in (np.int32, np.int32, boxes.dtype)
     ],
     workspace=match_scratch_bytes,
+    plain=match_plain.match_boxes,
     jvp=lambda *_, **__: [None] * 3,
 )

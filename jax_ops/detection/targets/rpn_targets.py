@@ -1,6 +1,7 @@
 """A region proposal network's training targets: matching and sampling in one kernel call, then encoding."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jax_ops.core.results import result_class
 from jax_ops.detection.boxes.coder import Numbers, encode_boxes
 from jax_ops.detection.heads.levels import as_levels
 from jax_ops.detection.nms.take import take_distinct, take_valid
+from jax_ops.detection.targets import match_plain, sample_plain
 from jax_ops.detection.targets.match import MATCH_RANKS, match_operands, match_scratch_bytes
 from jax_ops.detection.targets.sample import SAMPLE_RANKS, Samples, as_fraction, sample_operands, sample_shapes
 
@@ -162,10 +164,19 @@ def _box_targets(found: Samples, anchors: Array, gt_boxes: Array, weights: Array
     return jnp.where(positive, deltas, 0)
 
 
+def _plain(*operands: Any, batch_rank: int, num_samples: int, **params: Any) -> Sequence[Array]:
+    matching, sampling = operands[: len(MATCH_RANKS)], operands[len(MATCH_RANKS) :]
+    status, matched, _ = match_plain.match_boxes(*matching, batch_rank=batch_rank, **params)
+    return sample_plain.sample_matches(
+        status, matched, *sampling, batch_rank=batch_rank, summed=(), num_samples=num_samples
+    )
+
+
 _rpn_op = Op(
     "rpn_target_assign",
     core_ranks=(*MATCH_RANKS, *SAMPLE_RANKS),
     out_shapes=sample_shapes,
     workspace=match_scratch_bytes,
     lower=leaving_out("num_samples"),
+    plain=_plain,
 )

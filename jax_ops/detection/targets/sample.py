@@ -14,6 +14,7 @@ from jax_ops.core.checks import Checks, as_int32
 from jax_ops.core.jit import jit
 from jax_ops.core.primitive import Op
 from jax_ops.core.results import result_class
+from jax_ops.detection.targets import sample_plain
 from jax_ops.detection.targets.match import Matches
 
 _check = Checks("sample_matches")
@@ -123,4 +124,5 @@ _sample_op = Op(
     out_shapes=sample_shapes,
     workspace=lambda status, *_, **__: 3 * status.shape[0] // 8 + 96,  # three bits a box
     lower=leaving_out("num_samples"),
+    plain=sample_plain.sample_matches,
 )

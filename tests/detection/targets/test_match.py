@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jax_ops as jo
+from jax_ops.detection.targets import match_plain
 from tests.detection.targets import oracle
 from tests.inputs import anchor_grid, assert_fields, assert_same, clustered_boxes, f32, ground_truth, spoil
 
@@ -82,11 +83,11 @@ def test_options_masks_and_hostile_boxes(device, rng, x64, dtype, keep_best, pix
         )
 
 
-THRESHOLDS = st.sampled_from([0.25, 1 / 3, 0.5, 0.75, 1.0, 0.0, -1.0, 2.0, inf, -inf, nan])
+THRESHOLDS = st.sampled_from([0.25, 1 / 3, 0.5, 0.75, 1.0, 0.0, -1.0, 2.0, inf, -inf, nan, 1e-40])
 
 
 @given(seed=st.integers(0, 2**32 - 1), high=THRESHOLDS, low=THRESHOLDS, pixel_offset=st.booleans())
-def test_boxes_on_a_lattice(device, seed, high, low, pixel_offset):
+def test_boxes_on_a_lattice(device, implementation, seed, high, low, pixel_offset):
     """Small whole numbers give ties, IoUs right on the thresholds, and boxes that touch, are empty or are inverted."""
     rng = np.random.default_rng(seed)
     corners = rng.integers(6, size=(4, 75, 2))
@@ -113,7 +114,7 @@ def test_boxes_are_promoted(device, rng, x64, types):
     check(anchors.astype(jnp.dtype(types[0])), ground_truth(rng, anchors, 2, 9, dtype=jnp.dtype(types[1])))
 
 
-def test_identical_boxes(device):
+def test_identical_boxes(device, implementation):
     """The first valid ground truth takes every anchor, and every anchor is a best one."""
     anchors, gt_boxes = np.tile(f32([0, 0, 9, 9]), (3000, 1)), np.tile(f32([5, 5, 20, 20]), (2, 200, 1))
     got = check(anchors, gt_boxes, gt_valid=np.arange(200) >= [[0], [133]])
@@ -133,12 +134,22 @@ def test_the_best_anchor_is_positive_however_poor(device):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_anchors_within_1e_5_of_the_best_are_best_too(device, rng, x64, dtype):
+def test_anchors_within_1e_5_of_the_best_are_best_too(device, implementation, rng, x64, dtype):
     """The IoUs step down from 0.25 by a tenth of the allowance, and the anchors lie far apart in the array."""
     anchors, places = np.tile([-9.0, 0, -8, 1], (9001, 1)), rng.choice(9001, 20, replace=False)
     anchors[places] = strips(*((0, 0.25 - 1.01e-6 * step) for step in range(20)))
     got = check(anchors.astype(dtype), np.array([strips((0, 1))], dtype))
     assert got.status[0, places].tolist() == [1] * 10 + [0] * 10
+
+
+def test_the_plain_form_is_exact_where_division_is_not(device, monkeypatch):
+    """A GPU's quotients may be off in their last bits. The second anchor crosses the allowance a bit at a time."""
+    estimate = match_plain._estimated_iou
+    monkeypatch.setattr(match_plain, "_estimated_iou", lambda *args: estimate(*args) * (1 + 2.0**-22))
+    ends = f32(0.25 - 1e-5) + 2.0**-26 * np.arange(-8, 8)
+    with jo.options(implementation="xla"):
+        seen = {labels(strips((0, 0.25), (0, end), *[(5, 6)] * 5), strips((0, 1)))[0][1] for end in ends}
+    assert seen == {0, 1}
 
 
 def test_an_iou_of_0_is_never_best_even_within_1e_5(device):
@@ -157,7 +168,7 @@ def test_ground_truth_that_overlaps_nothing_makes_no_positives(device):
     assert labels(anchors, [[70, 70, 80, 80], [0, 0, 0, 0]]) == ([0] * 4, [-1] * 4)
 
 
-def test_without_ground_truth_every_anchor_is_negative_whatever_the_thresholds(device):
+def test_without_ground_truth_every_anchor_is_negative_whatever_the_thresholds(device, implementation):
     anchors, options = strips((0, 5), (5, 10), (10, 15), (15, 20)), {"positive_iou": 0.0, "negative_iou": 0.0}
     assert labels(anchors, np.zeros((0, 4)), **options) == ([0] * 4, [-1] * 4)
     assert labels(anchors, anchors[:2], gt_valid=np.array([[False, False]]), **options) == ([0] * 4, [-1] * 4)
@@ -179,10 +190,18 @@ def test_sweeping_thresholds_does_not_recompile(rng):
             check(anchors, gt_boxes, positive_iou=t, negative_iou=t / 2)
 
 
+@pytest.mark.kernels
 def test_memory_holds_neither_an_iou_matrix_nor_copies_of_the_anchors(device):
     anchors, gt_boxes = jax.ShapeDtypeStruct((100_000, 4), np.float32), jax.ShapeDtypeStruct((8, 500, 4), np.float32)
     for run in jo.match_boxes, jax.vmap(jo.match_boxes, (None, 0)):
         assert jax.jit(run).lower(anchors, gt_boxes).compile().memory_analysis().temp_size_in_bytes < 8 * 100_000 * 16
+
+
+def test_the_plain_forms_memory_does_not_grow_with_the_pairs(device):
+    anchors, gt_boxes = jax.ShapeDtypeStruct((100_000, 4), np.float32), jax.ShapeDtypeStruct((8, 5000, 4), np.float32)
+    with jo.options(implementation="xla"):
+        compiled = jax.jit(jo.match_boxes).lower(anchors, gt_boxes).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 8 * 100_000 * 320
 
 
 @pytest.mark.parametrize(

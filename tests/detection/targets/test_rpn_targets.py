@@ -104,7 +104,7 @@ def test_options_masks_and_hostile_values(device, rng, x64, dtype, pixel_offset)
 
 
 @given(seed=st.integers(0, 2**31 - 1), straddle=st.sampled_from([0.0, 1.0, -1.0, inf]), pixel_offset=st.booleans())
-def test_boxes_on_a_lattice(device, seed, straddle, pixel_offset):
+def test_boxes_on_a_lattice(device, implementation, seed, straddle, pixel_offset):
     """Small whole numbers give ties, and anchors that end right on the image's edge."""
     rng = np.random.default_rng(seed)
     corners = rng.integers(-2, 7, (4, 75, 2))
@@ -144,6 +144,18 @@ def test_it_is_matching_and_then_sampling(device, rng, anchors, num_samples):
             found, key=key, num_samples=num_samples, positive_fraction=args["positive_fraction"]
         )
         assert_same({name: getattr(got, name) for name in vars(expected)}, vars(expected))
+
+
+def test_the_plain_form_exports_with_every_size_symbolic(device, rng):
+    def run(anchors, gt_boxes, gt_valid):
+        options = {"gt_valid": gt_valid, "num_samples": 32, "straddle_threshold": 9, "pixel_offset": True}
+        return jo.rpn_target_assign(anchors, gt_boxes, (400, 400), key=jax.random.key(0), **options)
+
+    args = tuple(map(scene(rng).get, ("anchors", "gt_boxes", "gt_valid")))
+    with jo.options(implementation="xla"):
+        exported = jax.export.export(jax.jit(run))(*jax.export.symbolic_args_specs(args, ("a, 4", "b, g, 4", "b, g")))
+    with jo.options(implementation="kernel"):
+        assert_close(exported.call(*args), run(*args))
 
 
 def test_the_edge_of_the_image(device):
@@ -242,6 +254,7 @@ def test_sweeping_thresholds_does_not_recompile(rng):
             run((50, 70), positive_iou=t, negative_iou=t / 2, positive_fraction=t, straddle_threshold=9 * t)
 
 
+@pytest.mark.kernels
 def test_memory_holds_neither_an_iou_matrix_nor_copies_of_the_anchors(device):
     anchors, gt_boxes = jax.ShapeDtypeStruct((100_000, 4), np.float32), jax.ShapeDtypeStruct((8, 500, 4), np.float32)
     assign = partial(jo.rpn_target_assign, image_size=(800, 800), key=jax.random.key(0))

@@ -59,7 +59,7 @@ def test_sizes_and_mixtures(device, rng, anchors, num_samples, random):
 
 
 @given(seed=st.integers(0, 2**31 - 1), positive=st.floats(0, 1), negative=st.floats(0, 1), random=st.booleans())
-def test_any_mixture_and_a_fraction_for_each_image(device, seed, positive, negative, random):
+def test_any_mixture_and_a_fraction_for_each_image(device, implementation, seed, positive, negative, random):
     rng = np.random.default_rng(seed)
     found = matches(rng, 4, 70, positive=positive, negative=negative)
     fractions = f32([0, 1, *rng.random(2)])
@@ -81,7 +81,7 @@ def test_the_limit_on_positives_is_a_float32_product(device, wide):
             assert ((got.status == 1).sum(), got.count) == (positives, 100)
 
 
-def test_a_fraction_out_of_range_still_gives_a_legal_sample(device, rng):
+def test_a_fraction_out_of_range_still_gives_a_legal_sample(device, implementation, rng):
     found, fractions = matches(rng, 6, 200, positive=0.5), f32([np.nan, -1, -np.inf, 2, 3e38, np.inf])
     got = jax.device_get(jo.sample_matches(found, key=jax.random.key(0), num_samples=16, positive_fraction=fractions))
     for i in range(6):
@@ -230,6 +230,20 @@ def test_cpu_and_gpu_draw_the_same(gpu, rng, anchors, num_samples):
     for key in jax.random.key(0), jax.random.split(jax.random.key(1), 4):
         placed = [jax.device_put((found, key), where) for where in (gpu, jax.devices("cpu")[0])]
         assert_same(*(jo.sample_matches(found, key=key, num_samples=num_samples) for found, key in placed))
+
+
+@pytest.mark.parametrize(
+    ("images", "anchors", "num_samples", "generator"),
+    [(4000, 6, 2, "threefry2x32"), (60, 700, 200, "rbg"), (4, 300_007, 256, "threefry2x32")],
+)
+def test_the_plain_form_draws_as_the_kernel_does(device, rng, images, anchors, num_samples, generator):
+    """Some of the many small images need several rounds of draws. Of 700 anchors, often most of a kind are taken."""
+    found = matches(rng, images, anchors, positive=rng.random((images, 1)) ** 3, negative=rng.random((images, 1)))
+    options = {"num_samples": num_samples, "positive_fraction": f32(rng.random(images))}
+    with jo.options(implementation="kernel"):
+        expected = jo.sample_matches(found, key=jax.random.key(7, impl=generator), **options)
+    with jo.options(implementation="xla"):
+        assert_same(jo.sample_matches(found, key=jax.random.key(7, impl=generator), **options), expected)
 
 
 def test_sweeping_the_key_and_the_fraction_does_not_recompile(rng):
