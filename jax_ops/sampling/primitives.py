@@ -28,6 +28,8 @@ from jax_ops.core.limits import MAX_BLOCKS, Sizes
 from jax_ops.core.plain import Summed
 from jax_ops.core.primitive import Linear, Op
 from jax_ops.core.stand_in import with_derivatives_of
+from jax_ops.sampling.plain import RegionSum
+from jax_ops.sampling.taps import MapSizes, Placement
 
 Terms = dict[str, Any]
 
@@ -53,6 +55,14 @@ class Geometry(ABC):
     @abstractmethod
     def tangents(self, regions: Array, scale: Array, regions_dot: Array | None, scale_dot: Array | None) -> Any:
         """The terms "x" and "y" that these tangents amount to."""
+
+    @abstractmethod
+    def place(self, terms: Terms, sizes: MapSizes, target: str) -> Placement:
+        """The taps, for the plain form."""
+
+    @abstractmethod
+    def cotangent(self, of_bins: Sequence[Array]) -> Array:
+        """The plain form's result for "x" or "y", from each bin's part `[..., R, h, w]` under each set of weights."""
 
     @abstractmethod
     def worth_transposing(self, name: str, target: str, terms: Terms, platform: str) -> bool:
@@ -84,8 +94,9 @@ class RegionPrimitives:
     def __init__(self, names: tuple[str, str, str], max_levels: int, ranks: dict[str, int]) -> None:
         self._max_levels, self._after_arrays = max_levels, tuple(ranks)
         rules: Any = {"out_shapes": self._shapes, "lower": self._lower, "jvp": self._jvp, "transpose": self._transpose}
+        rules |= {"limits": self._limits, "plain": self._plain}
         pool, grad_features, grad_regions = (
-            Op(name, core_ranks=(*[4] * arrays, *ranks.values()), extras="described", limits=self._limits, **rules)
+            Op(name, core_ranks=(*[4] * arrays, *ranks.values()), extras="described", **rules)
             for name, arrays in zip(names, (max_levels, 1, max_levels + 1), strict=True)
         )
         self._ops = {"pooled": pool, "map": grad_features, "x": grad_regions, "y": grad_regions}
@@ -93,16 +104,17 @@ class RegionPrimitives:
     def pool(self, terms: Terms, geometry: Geometry, *, described: bool = False) -> list[Array]:
         """The op itself, on checked operands. Each level is `[..., B, H, W, C]` or `[..., B, C, H, W]`."""
         if not _rounded_on_each_device(terms):
-            return self._solve("pooled", terms, geometry, described=described)
+            return self.solve("pooled", terms, geometry, described=described)
 
         def in_float32(terms: Terms) -> list[Array]:
             wide = terms | {"map": [level.astype(jnp.float32) for level in terms["map"]]}
-            return [self._solve("pooled", wide, geometry)[0].astype(terms["map"][0].dtype)]
+            return [self.solve("pooled", wide, geometry)[0].astype(terms["map"][0].dtype)]
 
-        pooled, *extras = self._solve("pooled", jax.lax.stop_gradient(terms), geometry, described=described)
+        pooled, *extras = self.solve("pooled", jax.lax.stop_gradient(terms), geometry, described=described)
         return [*with_derivatives_of(in_float32, [pooled], terms), *extras]
 
-    def _solve(self, target: str, terms: Terms, geometry: Geometry, **params: Any) -> list[Array]:
+    def solve(self, target: str, terms: Terms, geometry: Geometry, **params: Any) -> list[Array]:
+        """Binds the primitive that solves for `target`."""
         return self._ops[target](*self._operands(target, terms), target=target, geometry=geometry, **params)
 
     def _operands(self, target: str, terms: Terms) -> list[Any]:
@@ -162,6 +174,32 @@ class RegionPrimitives:
             **({"axis": "xy".index(target)} if target in ("x", "y") else {"described": described}),
         )
 
+    def _plain(
+        self,
+        *operands: Any,
+        batch_rank: int,
+        summed: Summed,
+        target: str,
+        geometry: Geometry,
+        map_sizes: Any = (),
+        described: bool = False,
+    ) -> list[Array]:
+        terms, channel_axis = self._terms(target, operands), -3 if geometry.channels_first else -1
+        batch = jnp.broadcast_shapes(*(x.shape[:batch_rank] for x in operands if x is not None))
+        bins = (*batch, terms["regions"].shape[batch_rank], *geometry.output_size)
+        sizes = map_sizes or [geometry.sizes(x)[:3] for x in terms["map"]]
+        placement = geometry.place(terms, sizes, target)
+        total = RegionSum(placement, terms["image_index"], sizes, bins)
+
+        maps = [jnp.moveaxis(x, channel_axis, -1) for x in terms["map"]]
+        if target == "pooled":
+            pooled = jnp.moveaxis(total.pool(maps)[0].astype(maps[0].dtype), -1, channel_axis)
+            return [pooled, *(placement.extra_results if described else [])]
+        pooled = jnp.moveaxis(terms["pooled"], channel_axis, -1)
+        if target == "map":
+            return [jnp.moveaxis(x, -1, channel_axis) for x in total.scatter(pooled, summed)]
+        return [geometry.cotangent(total.dot_channels(maps, pooled))]
+
     def _jvp(
         self,
         operands: Sequence[Any],
@@ -184,7 +222,7 @@ class RegionPrimitives:
                 {axis: t} for axis, t in zip("xy", along_axes, strict=True) if axis != target and terms[axis] is None
             ]
 
-        parts = [self._solve(target, terms | change, geometry, **params) for change in changes]
+        parts = [self.solve(target, terms | change, geometry, **params) for change in changes]
         totals = [sum(each[1:], each[0]) for each in zip(*parts, strict=True)]
         nothing = [None] * len(params.get("map_sizes", [target]))
         return [*(totals or nothing), *[None] * len(geometry.extra_results(terms["regions"]) if described else [])]
@@ -197,12 +235,12 @@ class RegionPrimitives:
         terms[target] = list(cotangents) if target == "map" else cotangents[0]
         if not any(isinstance(x, Linear) for x in levels):
             (wanted,) = [name for name, x in terms.items() if isinstance(x, Linear)]
-            return self._solve(wanted, terms, geometry)
+            return self.solve(wanted, terms, geometry)
 
         # A map shared by the batch gets its gradient summed in the kernel, never one copy for each batch item.
         summed: Summed = tuple(x.shared if isinstance(x, Linear) else () for x in levels)
         sizes = [geometry.sizes(x.core)[:3] if isinstance(x, Linear) else (x.shape[-4], 0, 0) for x in levels]
-        found = self._solve("map", terms, geometry, summed=summed, map_sizes=tuple(sizes))
+        found = self.solve("map", terms, geometry, summed=summed, map_sizes=tuple(sizes))
         return [gradient for gradient, x in zip(found, levels, strict=True) if isinstance(x, Linear)]
 
 

@@ -18,7 +18,9 @@ from jax_ops.core.results import result_class
 from jax_ops.core.stand_in import with_derivatives_of
 from jax_ops.sampling.operands import LAYOUTS, as_output_size, region_terms
 from jax_ops.sampling.perspective import homography
+from jax_ops.sampling.perspective.plain import place_quads
 from jax_ops.sampling.primitives import Geometry, RegionPrimitives, Terms
+from jax_ops.sampling.taps import MapSizes, Placement
 
 _check = Checks("roi_perspective_transform")
 
@@ -53,7 +55,8 @@ def roi_perspective_transform(
     Pixel `(i, j)` of the map is at `y = i, x = j`, and a quad's corners land on the centres of the corner pixels of the
     result. A quad is void, and gets and passes on no gradient, if it is not strictly convex, if its image index is out
     of range, or if a scaled coordinate is NaN or beyond 2^20. Values are differentiable in the features, the quads and
-    the scale, and the matrix in the last two, to any order. Every gradient is repeatable bit for bit.
+    the scale, and the matrix in the last two, to any order. Every gradient is repeatable bit for bit, except the plain
+    JAX form's for the features on a GPU.
 
     Args:
         features: `[..., H, W, C]`; float16, bfloat16, float32 or float64. Integers and bools become float32.
@@ -102,6 +105,12 @@ class _QuadGeometry(Geometry):
         columns = _primitives.pool(fixed | {"map": [jnp.zeros((1, 0, 0, 0), regions.dtype)]}, self, described=True)[3]
         points = partial(homography.points, columns=columns, size=self.output_size)
         return differentiate(points)((regions, scale), (regions_dot, scale_dot))
+
+    def place(self, terms: Terms, sizes: MapSizes, target: str) -> Placement:
+        return place_quads(terms, sizes, target, self.output_size, self.keep_aspect)
+
+    def cotangent(self, of_bins: Sequence[Array]) -> Array:
+        return of_bins[0]
 
     def worth_transposing(self, name: str, target: str, terms: Terms, platform: str) -> bool:
         """Neighbouring points read along a row, which suits either layout, except in the GPU's feature gradient."""

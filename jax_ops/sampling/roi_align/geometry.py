@@ -1,5 +1,6 @@
 """What `roi_align` and `multiscale_roi_align` share: their primitives, and the rules particular to them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,8 @@ from jax import Array
 from jax_ops.core.checks import Checks
 from jax_ops.sampling.operands import LAYOUTS, as_output_size, region_terms
 from jax_ops.sampling.primitives import Geometry, RegionPrimitives, Terms
+from jax_ops.sampling.roi_align.plain import place_rois
+from jax_ops.sampling.taps import MapSizes, Placement
 
 MAX_PYRAMID_LEVELS = 8  # as in csrc/sampling/roi_align/roi_align.h
 
@@ -53,6 +56,12 @@ class RoiGeometry(Geometry):
         parts = [regions_dot * scale[..., None, None]] if regions_dot is not None else []
         parts += [rois * scale_dot[..., None, None]] if scale_dot is not None else []
         return jnp.unstack(sum(parts[1:], parts[0]).reshape(*parts[0].shape[:-1], 2, 2), axis=-1)
+
+    def place(self, terms: Terms, sizes: MapSizes, target: str) -> Placement:
+        return place_rois(terms, sizes, target, self.output_size, self.sampling_ratio, self.aligned)
+
+    def cotangent(self, of_bins: Sequence[Array]) -> Array:
+        return jnp.stack([of_edge.sum((-2, -1)) for of_edge in of_bins], -1)
 
     def worth_transposing(self, name: str, target: str, terms: Terms, platform: str) -> bool:
         """Kernels write either layout at speed, but read many channels fast only when they are last.

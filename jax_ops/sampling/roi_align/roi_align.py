@@ -27,7 +27,8 @@ def roi_align(
 
     Samples more than a pixel off the map count as 0. A region gives zeros, and gets and passes on no gradient, if its
     image index is out of range or one of its scaled coordinates is NaN or beyond 2^20. The result is differentiable in
-    the features, the rois and the scale, to any order, and every gradient is repeatable bit for bit.
+    the features, the rois and the scale, to any order. Every gradient is repeatable bit for bit, except the plain JAX
+    form's for the features on a GPU.
 
     An empty or inverted box, such as padding, gives zeros with the default `sampling_ratio` and `aligned`. With others
     it is sampled like any box, so mask those rows.

@@ -92,7 +92,7 @@ def test_dtypes_layouts_and_channels(device, rng, x64, dtype, channels, layout):
 
 
 @pytest.mark.parametrize(("keep_aspect", "layout"), [(True, "NCHW"), (False, "NHWC")])
-def test_options_on_a_stack_of_images(device, rng, keep_aspect, layout):
+def test_options_on_a_stack_of_images(device, implementation, rng, keep_aspect, layout):
     options = {"spatial_scale": 0.3, "keep_aspect": keep_aspect, "image_index": np.arange(COUNT) % 5 - 1}
     features = normal(rng, 3, HEIGHT, WIDTH, 4)
     check(rng, features, 3 * some_quads(rng), layout=layout, corners=not keep_aspect, **options)
@@ -237,14 +237,14 @@ def test_the_matrix_sends_the_corners_to_the_quad(device, rng, x64):
 
 
 @pytest.mark.parametrize("size", [1e-12, 1e-3, 1, 1e4])
-def test_each_step_of_the_matrix_is_rounded_correctly(device, rng, size):
+def test_each_step_of_the_matrix_is_rounded_correctly(device, implementation, rng, size):
     """So both platforms place a point alike."""
     quads = some_quads(rng, 2000) * np.float32(size)
     got = jo.roi_perspective_transform(np.ones((1, 1, 1), np.float32), quads, (12, 50)).matrix
     assert_same(got, oracle.float32_matrices(quads, (12, 50)))
 
 
-def test_a_narrow_quad_fills_only_its_columns(device, rng, x64):
+def test_a_narrow_quad_fills_only_its_columns(device, implementation, rng, x64):
     """Three rows high, so the width counts steps. Halves round up, at least 2 columns fill, and 7 at the most."""
     quads = [rectangle(1.1, 1.25, 1.1, 4.25) + rectangle(0, 0, width, 0) for width in (0.1, 2.4, 4, 6, 11)]
     quads += [rectangle(1, 1, 1 + width, 4) for width in (2.5, 3.5, 4.5)]
@@ -328,7 +328,8 @@ def test_the_gradient_sums_in_float32_and_repeats(device, rng):
 def test_the_mask_and_matrix_are_made_only_if_used(device, rng):
     features, quads = normal(rng, HEIGHT, WIDTH, 3), some_quads(rng)
     values = jax.jit(lambda *args: jo.roi_perspective_transform(*args, (4, 7)).values)
-    assert "described = false" in values.lower(features, quads).as_text()
+    with jo.options(implementation="kernel"):
+        assert "described = false" in values.lower(features, quads).as_text()
     assert_same(values(features, quads), jo.roi_perspective_transform(features, quads, (4, 7)).values)
 
 

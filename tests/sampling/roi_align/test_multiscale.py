@@ -130,7 +130,7 @@ def levels_read(sizes, dtype="float32", spatial_scales=SCALES, **options):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_the_limits_between_levels(device, x64, dtype):
+def test_the_limits_between_levels(device, implementation, x64, dtype):
     """The 1e-6 added to the logarithm lowers each limit by 1.39e-6 of its area."""
     sizes = [(side, side * (1 - short)) for side in (112, 224, 448) for short in (0, 1.1e-6, 1.7e-6)]
     assert levels_read(sizes, dtype) == [1, 1, 0, 2, 2, 1, 3, 3, 2]
@@ -212,12 +212,28 @@ def test_levels_shared_under_vmap(device, rng, axes):
     assert_close(run(pool), run(copied))
 
 
-def test_shared_levels_are_never_copied(device, rng):
+def test_a_shared_level_and_an_empty_one_among_batched_ones(device, implementation, rng):
+    sizes, rois = [(15, 17), (8, 9), (0, 5), (2, 3)], small_regions(rng, 2, 24)
+    *batched, shared = maps(rng, 2, sizes, images=[2])
+    cotangent, options = normal(rng, 2, 24, 3, 2, 2), SMALL | {"sampling_ratio": 1}
+    pool = jax.vmap(partial(jo.multiscale_roi_align, output_size=(3, 2), **options), ([0, 0, 0, None], 0))
+    value, pull = jax.vjp(lambda features: pool(features, rois), [*batched, shared[0]])
+
+    items = [[*(x[i] for x in batched), shared[0]] for i in range(2)]
+    values = [oracle.multiscale_roi_align(items[i], rois[i], (3, 2), **options) for i in range(2)]
+    gradients = [oracle.features_gradients(items[i], cotangent[i], rois[i], **options) for i in range(2)]
+    *own, of_shared = map(np.stack, zip(*gradients, strict=True))
+    assert of_shared.any((1, 2, 3)).all()
+    assert_close((value, *pull(cotangent)), (np.stack(values), [*own, of_shared.sum(0)]))
+
+
+def test_shared_levels_are_never_copied(device, implementation, rng):
+    """The plain form's gradient sums all levels in one list of pixels, and then cuts that up."""
     features, rois = maps(rng, 32, [(64, 64), (32, 32)]), small_regions(rng, 50, 1)
     pool = jax.vmap(partial(jo.multiscale_roi_align, output_size=2, spatial_scales=(1, 0.5)), (None, 0))
-    for run in pool, jax.grad(lambda *args: (pool(*args) ** 2).sum(), (0, 1)):
-        scratch = jax.jit(run).lower(features, rois).compile().memory_analysis().temp_size_in_bytes
-        assert scratch < features[1].nbytes
+    gradient, least = jax.grad(lambda *args: (pool(*args) ** 2).sum(), (0, 1)), features[1].nbytes
+    for run, allowed in (pool, least), (gradient, 2 * features[0].nbytes if implementation == "xla" else least):
+        assert jax.jit(run).lower(features, rois).compile().memory_analysis().temp_size_in_bytes < allowed
 
 
 def zeros(*shapes):

@@ -63,6 +63,25 @@ def test_options(device, rng, aligned, sampling_ratio):
     check(rng, normal(rng, 3, 10, 14, 4), rois, (2, 3), **options)
 
 
+@pytest.mark.parametrize(
+    ("sampling_ratio", "aligned", "layout", "dtype"),
+    [
+        (0, True, "NCHW", "float64"),
+        (1, False, "NHWC", "bfloat16"),
+        (3, True, "NHWC", "float32"),
+        (60, False, "NHWC", "float64"),
+    ],
+)
+def test_bins_from_below_a_pixel_to_beyond_the_map(
+    device, implementation, rng, x64, sampling_ratio, aligned, layout, dtype
+):
+    """The plain form takes a few taps and a block of samples at a time. Here each of its loops runs more than once."""
+    rois = np.array([[3.3, 2.1, 3.9, 2.4], [0.7, 1.2, 21.6, 12.3], [25.3, 14.1, -2.2, 3.4], [-70.3, -41.2, 90.9, 33.7]])
+    rois = np.vstack([rois, [[nan, 0, 1, 1], [1, 1, 5, 5]]])
+    options = {"sampling_ratio": sampling_ratio, "aligned": aligned, "image_index": np.array([0, 1, 1, 0, 0, 2])}
+    check(rng, normal(rng, 2, 13, 22, 3, dtype=jnp.dtype(dtype)), rois, (1, 2), layout, **options)
+
+
 @given(seed=st.integers(0, 2**32 - 1), ratio=st.sampled_from([0, 2]), size=st.sampled_from([(1, 1), (1, 6), (9, 5)]))
 def test_regions_on_pixel_boundaries(device, seed, ratio, size):
     """Quarters are exact in floats, so samples land right on pixels and on the limits -1 and W."""
@@ -182,9 +201,14 @@ def test_unaligned_features_and_cotangent(device, rng, dtype):
     assert_close(got, value_and_gradients(features, rois, cotangent), TOLERANCE[dtype])
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_every_16_bit_value_survives_and_midpoints_round_to_even(device, dtype):
+@pytest.mark.parametrize(
+    ("dtype", "least"),
+    [("float16", 0), ("bfloat16", 2.0**-125), pytest.param("bfloat16", 0, marks=pytest.mark.kernels)],
+)
+def test_every_16_bit_value_survives_and_midpoints_round_to_even(device, dtype, least):
+    """XLA may flush a value below `least`, whose half is subnormal in float32."""
     values = np.arange(2**16, dtype=np.uint16).view(jnp.dtype(dtype))
+    values = values[~(np.abs(values.astype(np.float32)) < least)]
     features = np.stack([values, np.roll(values, -1)])[None]  # 1 x 2 pixels
     pooled = np.asarray(jo.roi_align(features, f32([[0, 0, 1, 1], [0.5, 0, 1.5, 1]]), 1, sampling_ratio=1))[:, 0, 0]
     with np.errstate(invalid="ignore"):
@@ -251,7 +275,7 @@ def test_tiny_and_empty_regions(device):
 
 
 @pytest.mark.parametrize("shape", [(0, 4, 4, 2), (1, 0, 4, 2), (1, 4, 0, 2), (1, 4, 4, 0)], ids=str)
-def test_empty_maps(device, shape):
+def test_empty_maps(device, implementation, shape):
     cotangent = np.ones((1, 2, 2, shape[-1]), np.float32)
     got = value_and_gradients(np.ones(shape, np.float32), f32([[0, 0, 1, 1]]), cotangent, image_index=[0])
     assert_same(got, (0 * cotangent, np.zeros(shape, np.float32), f32([[0, 0, 0, 0]])))
@@ -273,13 +297,14 @@ def test_the_mixed_second_derivative(device):
     assert_close(hessian(f32([1.2, 2.1, 4.3, 5.6])), f32([[0, 1, 0, 1], [1, 0, 1, 0]] * 2) / 4)
 
 
-def test_a_shared_map_is_never_copied(device, rng):
+def test_a_shared_map_is_never_copied(device, implementation, rng):
     features, rois = normal(rng, 64, 64, 32), regions(rng, 50, 1, height=64, width=64)
     pool = jax.vmap(lambda features, rois: jo.roi_align(features, rois, 2), (None, 0))
     for run in pool, jax.grad(lambda *args: (pool(*args) ** 2).sum(), (0, 1)):
         assert jax.jit(run).lower(features, rois).compile().memory_analysis().temp_size_in_bytes < features.nbytes
 
 
+@pytest.mark.kernels
 @pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
 def test_the_gradient_needs_no_more_scratch_than_the_output(device, rng, layout):
     features, rois = normal(rng, 32, 32, 32), regions(rng, 100, height=32, width=32)

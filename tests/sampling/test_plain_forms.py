@@ -1,0 +1,68 @@
+"""Rounding decides which pixels a point reads, so the plain forms must round as the kernels do."""
+
+import itertools
+
+import jax
+import numpy as np
+import pytest
+
+import jax_ops as jo
+from jax_ops.sampling.perspective import perspective
+from jax_ops.sampling.roi_align import geometry as roi_geometry
+from jax_ops.sampling.rounding import quotient, root
+from tests.inputs import assert_close, assert_same, f32, normal
+
+COUNT, SIZE, MAP = 8, (3, 5), (1, 9, 11)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_quotients_and_roots_are_rounded_correctly(device, rng, x64, dtype):
+    """XLA multiplies by the reciprocal of a constant, so plain division fails for those even on a CPU."""
+    a, b = (np.append(rng.uniform(-99, 99, 9000), np.arange(1, 999) * k).astype(dtype) for k in (21, 1))
+    got = jax.jit(lambda a, b: [quotient(a, b), quotient(a, 7), quotient(a * b, 3), root(abs(a))])(a, b)
+    assert_same(got, [a / b, a / dtype(7), a * b / dtype(3), np.sqrt(abs(a))])
+
+
+def lattice_rois(rng):
+    return f32(rng.integers(-4, 26, (COUNT, 4)) / 2)
+
+
+def lattice_quads(rng):
+    origin, across, down = rng.integers(-2, 9, (3, COUNT, 2))
+    return f32(np.stack([origin, origin + across, origin + across + down + rng.integers(2), origin + down], 1))
+
+
+@pytest.mark.parametrize(
+    ("primitives", "geometry", "draw"),
+    [
+        (roi_geometry.primitives, roi_geometry.RoiGeometry(SIZE, False, sampling_ratio=2, aligned=False), lattice_rois),
+        (roi_geometry.primitives, roi_geometry.RoiGeometry(SIZE, False, sampling_ratio=0, aligned=True), lattice_rois),
+        (perspective._primitives, perspective._QuadGeometry(SIZE, False, keep_aspect=True), lattice_quads),
+    ],
+    ids=["fixed", "adaptive", "perspective"],
+)
+def test_nan_and_infinity_reach_what_they_reach_in_the_kernel(device, rng, primitives, geometry, draw):
+    """In each primitive, with each set of tangents. Many points lie on a pixel or within rounding of one."""
+
+    @jax.jit
+    def solve_all(terms):
+        found = {}
+        for target, given in itertools.product(["pooled", "map", "x", "y"], ["", "x", "y", "xy"]):
+            if target not in given:
+                params = {"map_sizes": (MAP,)} if target == "map" else {}
+                left_out = {axis: None for axis in "xy" if axis not in given}
+                found[target, given] = primitives.solve(target, terms | left_out, geometry, **params)
+        return found
+
+    def spoiled(*shape):
+        wild = rng.choice(f32([np.nan, np.inf]), shape)
+        return np.where(rng.random(shape) < 0.01, wild, normal(rng, *shape))
+
+    for _ in range(40):
+        terms = {"map": [spoiled(*MAP, 2)], "pooled": spoiled(COUNT, *SIZE, 2), "regions": draw(rng), "scale": f32(1)}
+        terms |= {axis: normal(rng, COUNT, *geometry.tangent_shape()) for axis in "xy"}
+        terms["x"][0], terms["x"][1], terms["y"][2] = 0, 1, np.nan  # at one rate, neighbours' derivatives cancel
+        with jo.options(implementation="kernel"):
+            expected = solve_all(terms)
+        with jo.options(implementation="xla"):
+            assert_close(solve_all(terms), expected)
