@@ -58,13 +58,18 @@ def contest(
     return streaming_contest(peers, x, call, lambda: sampled_jax(work(getattr(jnp, name)), *args), in_torch=in_torch)
 
 
-def chain_contest(peers: bool, *, side: int = 8192) -> Contest:
-    """Three steps, which XLA fuses into one pass and custom calls cannot."""
+def chain_contest(peers: bool, implementation: str, *, side: int = 8192) -> Contest:
+    """Three steps. XLA fuses their plain forms into one pass, while each kernel is a pass of its own."""
     a, b = (wide_noise((side_of(side),) * 2, jnp.float32, seed) for seed in (0, 1))
-    ours = sampled_jax(lambda a, b: jo.add(jo.multiply(a, b), jo.divide(a, b)), a, b)
-    return streaming_contest(peers, a, ours, lambda: sampled_jax(lambda a, b: a * b + a / b, a, b))
+
+    def ours(a: Any, b: Any) -> Any:
+        with jo.options(implementation=implementation):
+            return jo.add(jo.multiply(a, b), jo.divide(a, b))
+
+    return streaming_contest(peers, a, sampled_jax(ours, a, b), lambda: sampled_jax(lambda a, b: a * b + a / b, a, b))
 
 
+_CHAIN = "`multiply`, `divide`, then `add`"
 _ROW_GRADIENT = {"other": "row", "gradient": True}
 _LARGE = {"side": 25_904}
 
@@ -93,7 +98,8 @@ BENCHMARK = Benchmark(
             ),
         ],
         "uses": [
-            streaming_target("chain", "`multiply`, `divide`, then `add`", "`a * b + a / b`", job(chain_contest), 0.95)
+            streaming_target("chain", f'{_CHAIN}, with `"xla"`', "`a * b + a / b`", job(chain_contest, "xla"), 0.95),
+            Row("chain-kernels", "`a * b + a / b`", job(chain_contest, "kernel"), title=_CHAIN),
         ],
         "streaming-variants": [
             _product("odd", "8,191 x 8,191", side=8191),
@@ -124,5 +130,5 @@ BENCHMARK = Benchmark(
             tenfold("complex-grad", "the same", contest, "multiply", **_ROW_GRADIENT, **_LARGE),
         ],
     },
-    checks=[Small(chain_contest, side=64)],
+    checks=[Small(chain_contest, implementation=name, side=64) for name in ("xla", "kernel")],
 )

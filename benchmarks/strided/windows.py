@@ -91,15 +91,21 @@ def contest(
     return streaming_contest(peers, x, ours, *(partial(sampled_jax, form, x) for form in forms), in_torch=in_torch)
 
 
-def energy_contest(peers: bool, *, batch: int = 64, length: int = 480_000, size: int = 400, step: int = 160) -> Contest:
-    """Windows, squared and summed. XLA fuses the three steps and never writes the windows."""
+def energy_contest(
+    peers: bool, implementation: str, *, batch: int = 64, length: int = 480_000, size: int = 400, step: int = 160
+) -> Contest:
+    """Windows, squared and summed. On a GPU, XLA fuses the plain form with the rest and never writes the windows."""
     x = wide_noise((batch_of(batch), length), jnp.float32)
 
     def in_torch() -> Call:
         t = copy_to_torch(x)
         return sampled_torch(lambda: t.square().unfold(1, size, step).sum(2))
 
-    ours = sampled_jax(lambda x: jnp.square(jo.unfold(x, size, step, axis=1)).sum(2), x)
+    def energy(x: Array) -> Array:
+        with jo.options(implementation=implementation):
+            return jnp.square(jo.unfold(x, size, step, axis=1)).sum(2)
+
+    ours = sampled_jax(energy, x)
     forms = [partial(form, size=size, step=step) for form in (frame_energy, frame_energy_by_blocks)]
     return streaming_contest(peers, x, ours, *(partial(sampled_jax, form, x) for form in forms), in_torch=in_torch)
 
@@ -111,6 +117,8 @@ def _variant(name: str, work: str, **options: Any) -> list[Row]:
     ]
 
 
+_ENERGY = "`unfold`, then a sum of squares"
+
 BENCHMARK = Benchmark(
     place=140,
     rows={
@@ -120,8 +128,9 @@ BENCHMARK = Benchmark(
         ],
         "uses": [
             streaming_target(
-                "frame-energy", "`unfold`, then a sum of squares", "size 400, step 160", job(energy_contest), 0.95
-            )
+                "frame-energy", f'{_ENERGY}, with `"xla"`', "size 400, step 160", job(energy_contest, "xla"), 0.95
+            ),
+            Row("frame-energy-kernels", "size 400, step 160", job(energy_contest, "kernel"), title=_ENERGY),
         ],
         "streaming-variants": [
             *_variant("odd", "size 401, step 161, unaligned", length=480_001, size=401, step=161, unaligned=True),
@@ -145,6 +154,6 @@ BENCHMARK = Benchmark(
     },
     checks=[
         *(Small(contest, fold=fold, length=n, batch=2) for fold in (False, True) for n in (1040, 1190)),
-        Small(energy_contest, length=1190, batch=2),
+        *(Small(energy_contest, implementation=name, length=1190, batch=2) for name in ("xla", "kernel")),
     ],
 )

@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
@@ -16,11 +15,12 @@ from jax import Array, ShapeDtypeStruct
 from jax_ops.core.library import computed_in
 from jax_ops.core.plain import Summed
 from jax_ops.core.primitive import Linear, Op, differentiate
+from jax_ops.elementwise import plain
+from jax_ops.elementwise.plain import X, Y, times_derivative
 from jax_ops.elementwise.summing import OPERATIONS, call_gradient
 from jax_ops.strided.layout import Layout
 from jax_ops.strided.primitives import as_read, astype, gather, loop_attributes, scatter
 
-_X, _Y = 0, 1  # the two sides
 _Layouts = tuple[Layout, ...]
 
 
@@ -33,29 +33,15 @@ def _needed(operation: str, sides: Collection[int], operands: Sequence[Any]) -> 
     x, y = operands
     if operation in ("add", "subtract"):
         return [None, None]
-    return [x if _Y in sides else None, y if _X in sides or operation == "divide" else None]
-
-
-def _times_derivative(operation: str, side: int, change: Array, x: Any, y: Any) -> Array:
-    """`change` times the derivative for one side, on arrays that broadcast. See csrc/elementwise/gradient.h."""
-    if operation == "multiply":
-        return _product(change, x if side == _Y else y)
-    if operation == "divide":
-        return -_product(_quotient(change, y), _quotient(x, y)) if side == _Y else _quotient(change, y)
-    return -change if operation == "subtract" and side == _Y else change
-
-
-def _product(x: Array, y: Array) -> Array:
-    """A real factor scales each part of a complex one, where `*` would make it complex first."""
-    if x.dtype == y.dtype:
-        return x * y
-    z, factor = (x, y) if jnp.iscomplexobj(x) else (y, x)
-    return jax.lax.complex(z.real * factor, z.imag * factor)
+    return [x if Y in sides else None, y if X in sides or operation == "divide" else None]
 
 
 def _quotient(x: Array, y: Array) -> Array:
     dtype = np.promote_types(x.dtype, y.dtype)
     return apply("divide", x[..., None], y[..., None], layouts=(Layout(), Layout()), dtype=dtype)[..., 0]
+
+
+_times_derivative = partial(times_derivative, divide=_quotient)
 
 
 def _shaped(x: Array, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
@@ -108,8 +94,8 @@ def _jvp(
     ]
     terms = [term.astype(computed_in(dtype)) for term in terms]
     total = sum(terms[1:], terms[0]).astype(dtype)
-    total = jnp.broadcast_to(total, (*total.shape[:rank], *layouts[_X].shape))
-    return [total.reshape(*total.shape[:rank], layouts[_X].size)]
+    total = jnp.broadcast_to(total, (*total.shape[:rank], *layouts[X].shape))
+    return [total.reshape(*total.shape[:rank], layouts[X].size)]
 
 
 def _vjp(
@@ -140,8 +126,9 @@ _OPS = {
         operation,
         core_ranks=(1, 1),
         flat=True,
-        out_shapes=lambda x, y, layouts, dtype: [ShapeDtypeStruct((layouts[_X].size,), dtype)],
+        out_shapes=lambda x, y, layouts, dtype: [ShapeDtypeStruct((layouts[X].size,), dtype)],
         lower=_lower,
+        plain=partial(plain.arithmetic, operation=operation),
         residuals=partial(_residuals, operation=operation),
         jvp=partial(_jvp, operation=operation),
         vjp=partial(_vjp, operation=operation),
@@ -195,7 +182,7 @@ def _gradients_lower(
             cotangent,
             operation=operation,
             kept=layouts[sides[0]].unbroadcast().shape,
-            sums_y=sides[0] == _Y,
+            sums_y=sides[0] == Y,
             both=len(sides) == 2,
         ),
         *operands,
@@ -232,7 +219,7 @@ def _gradients_transpose(
     **_: Any,
 ) -> Sequence[Array]:
     by_side = dict(zip(sides, cotangents, strict=True))
-    tangents = [by_side.get(_X), by_side.get(_Y)]
+    tangents = [by_side.get(X), by_side.get(Y)]
     return _OPS[operation].tangent(operands[1:], tangents, layouts=layouts, dtype=operands[0].core.dtype)
 
 
@@ -244,6 +231,7 @@ _gradients_op = Op(
         ShapeDtypeStruct((layouts[side].unbroadcast().size,), dtype) for side, dtype in zip(sides, dtypes, strict=True)
     ],
     lower=_gradients_lower,
+    plain=plain.gradients,
     jvp=differentiate(_gradients_formula),
     transpose=_gradients_transpose,
 )

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -17,6 +16,7 @@ from jax_ops.core.checks import Checks
 from jax_ops.core.jit import jit
 from jax_ops.core.library import computed_in
 from jax_ops.core.primitive import Op
+from jax_ops.elementwise import plain
 from jax_ops.elementwise.promotion import promotes_on_read
 from jax_ops.strided.layout import Layout
 from jax_ops.strided.primitives import as_read, gather, loop_attributes, scatter
@@ -100,15 +100,6 @@ def _would_narrow(x: Any) -> bool:
     return bool(jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True) != dtype)
 
 
-@dataclass(frozen=True)
-class _Draws:
-    """The static parameters of stochastic rounding."""
-
-    layout: Layout  # of the keys
-    key_length: int
-    item_rank: int  # how many of the last axes positions are counted over; `vmap` adds axes before them
-
-
 @jit(static_argnames=("dtype", "rounding", "saturate"))
 def _cast(x: Array | View, key: Array | None, *, dtype: np.dtype[Any], rounding: str, saturate: bool) -> Array:
     library.check_dtype("cast", "x", x.dtype)
@@ -120,7 +111,7 @@ def _cast(x: Array | View, key: Array | None, *, dtype: np.dtype[Any], rounding:
     item_rank = x.ndim - (words.ndim - 1)
     keys = heads_of(words.reshape(*words.shape[:-1], *[1] * item_rank, words.shape[-1]))
     shape, (base, flat_keys), (layout, key_layout) = flatten_for("cast", x, keys)
-    draws = _Draws(key_layout, words.shape[-1], item_rank)
+    draws = plain.Draws(key_layout, words.shape[-1], item_rank)
     (result,) = _cast_op(base, flat_keys, layout=layout, dtype=dtype, rounding=rounding, saturate=saturate, draws=draws)
     return result.reshape(shape)
 
@@ -151,7 +142,7 @@ def _lower(
     dtype: np.dtype[Any],
     rounding: str,
     saturate: bool,
-    draws: _Draws | None,
+    draws: plain.Draws | None,
 ) -> Sequence[Array]:
     call = partial(call, rounding=_ROUNDINGS.index(rounding), saturate=saturate)
     read, layout = as_read(x, layout)
@@ -207,6 +198,7 @@ _cast_op = Op(
     flat=True,
     out_shapes=lambda x, key, layout, dtype, **_: [ShapeDtypeStruct((layout.size,), dtype)],
     lower=_lower,
+    plain=plain.cast,
     jvp=_jvp,
     transpose=_transpose,
 )

@@ -10,6 +10,7 @@ from jax import Array, ShapeDtypeStruct
 
 from jax_ops.core.library import computed_in
 from jax_ops.core.primitive import Op
+from jax_ops.elementwise.conversion import widened
 
 OPERATIONS = ("add", "subtract", "multiply", "divide")  # in the order of the kernel's Operation
 _MOST_SCRATCH = 4 * 2**20
@@ -39,6 +40,10 @@ def sum_to(x: Array, shape: tuple[int, ...], kept: tuple[int, ...]) -> Array:
     """Sums `[..., prod(shape)]` to `[..., prod(kept)]`, without rounding to 16 bits or fewer. It has no derivative."""
     if jnp.issubdtype(x.dtype, jnp.inexact):
         return _sum_op(x, shape=shape, kept=kept)[0]
+    return _plain_sum(x, shape, kept)
+
+
+def _plain_sum(x: Array, shape: tuple[int, ...], kept: tuple[int, ...]) -> Array:
     axes = [x.ndim - 1 + axis for axis, size in enumerate(kept) if size == 1]
     return x.reshape(*x.shape[:-1], *shape).sum(axes, dtype=x.dtype).reshape(*x.shape[:-1], math.prod(kept))
 
@@ -51,4 +56,5 @@ _sum_op = Op(
     lower=lambda call, x, platform, **params: call_gradient(
         call, x, operation="add", sums_y=False, both=False, **params
     ),
+    plain=lambda x, shape, kept, **_: [_plain_sum(widened(x, x.dtype), shape, kept)],
 )

@@ -13,6 +13,7 @@ from jax import Array, ShapeDtypeStruct
 from jax_ops.core.limits import Sizes
 from jax_ops.core.primitive import Linear, Op
 from jax_ops.elementwise.summing import sum_to
+from jax_ops.strided import plain
 from jax_ops.strided.layout import Layout
 
 _SECTOR_BYTES = 32  # the least that a GPU reads at once
@@ -56,6 +57,7 @@ _gather_op: Op = Op(
     flat=True,
     out_shapes=lambda x, layout: [ShapeDtypeStruct((layout.size,), x.dtype)],
     lower=lambda call, x, platform, layout: call(x, **loop_attributes(x=layout)),
+    plain=plain.gather,
     jvp=lambda operands, tangents, summed, layout: [gather(tangents[0], layout)],
     transpose=lambda cotangents, operands, layout: [scatter(cotangents[0], layout, operands[0].core)],
 )
@@ -106,6 +108,7 @@ _scatter_op = Op(
     out_shapes=lambda updates, base, length, dtype, **_: [ShapeDtypeStruct((length,), dtype)],
     limits=_scatter_limits,
     lower=_scatter_lower,
+    plain=plain.scatter,
     jvp=_scatter_jvp,
     transpose=_scatter_transpose,
 )

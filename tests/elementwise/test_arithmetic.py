@@ -61,7 +61,7 @@ def test_every_pair_of_dtypes_promotes_as_in_jax(device, rng, x64, left):
 
 
 @pytest.mark.parametrize("name", OPS)
-def test_python_numbers_are_weak(device, name):
+def test_python_numbers_are_weak(device, implementation, name):
     for x, y in [(3, 2), (3, 2.0), (1j, 2), (2.1, np.ones(2, jnp.bfloat16)), (1000, np.int8(3))]:
         got, expected = getattr(jo, name)(x, y), getattr(jnp, name)(x, y)
         assert (got.dtype, got.weak_type) == (expected.dtype, expected.weak_type)
@@ -126,7 +126,7 @@ def parts(z):
 
 @pytest.mark.parametrize("dtype", COMPLEX, ids=str)
 @np.errstate(all="ignore")
-def test_a_real_operand_is_not_made_complex(device, x64, dtype):
+def test_a_real_operand_is_not_made_complex(device, implementation, x64, dtype):
     part = np.finfo(dtype).dtype
     values = np.array([inf, -inf, nan, 0.0, -0.0, 3, -0.7], part)
     re, im, real = (grid.ravel() for grid in np.meshgrid(values, values, values))
@@ -169,10 +169,10 @@ def test_derivatives_do_not_make_a_real_factor_complex(device, x64, dtype, count
 
 
 @pytest.mark.parametrize(("left", "right"), [("complex64", "float32"), ("complex64", "bfloat16"), ("float16", float)])
-def test_a_real_or_weak_factor_is_read_in_place(device, left, right):
+def test_a_real_or_weak_factor_is_read_in_place(device, implementation, left, right):
     x, y = jnp.ones(4096, left), jnp.full(4096, 2.0, None if right is float else right)
     compiled = jax.jit(jo.multiply).lower(x, y).compile()
-    assert compiled.as_text().count('custom_call_target="jax_ops_') == 1
+    assert compiled.as_text().count('custom_call_target="jax_ops_') == (implementation == "kernel")
     assert compiled.memory_analysis().temp_size_in_bytes < 4096
 
 
@@ -224,7 +224,7 @@ def test_mixed_operands_follow_the_convention_of_jax_to_second_order(device, rng
     check_grads(jax.jit(getattr(jo, name)), (x, y), order=2, modes=["fwd", "rev"])
 
 
-def test_gradients_have_their_operands_dtypes(device, rng, x64):
+def test_gradients_have_their_operands_dtypes(device, implementation, rng, x64):
     for left, right in [
         ("bfloat16", "float32"),
         ("float16", "complex128"),
@@ -243,12 +243,13 @@ def test_gradients_have_their_operands_dtypes(device, rng, x64):
                     assert_close(got, wanted, 4 * float(jnp.finfo(got.dtype).eps))
 
 
-def test_a_16_bit_gradient_is_summed_in_float32(device):
+def test_a_16_bit_gradient_is_summed_in_float32(device, implementation):
     ones = jnp.ones(4096, jnp.bfloat16)
     for op in (jo.add, jo.multiply, jo.divide):
         assert jax.vjp(lambda x, op=op: op(x, ones), ones[0])[1](ones)[0] == 4096
 
 
+@pytest.mark.kernels
 @pytest.mark.parametrize("name", OPS)
 def test_both_gradients_of_a_broadcast_take_one_kernel_and_no_large_temporary(device, name):
     x, y = jnp.ones((512, 512), jnp.complex64), jnp.ones(512, jnp.complex64)
@@ -306,7 +307,7 @@ def test_division_neither_overflows_nor_underflows(device):
 
 
 @pytest.mark.parametrize("dtype", COMPLEX, ids=str)
-def test_each_part_of_a_quotient_is_accurate_over_the_whole_range(device, rng, x64, dtype):
+def test_each_part_of_a_quotient_is_accurate_over_the_whole_range(device, implementation, rng, x64, dtype):
     info, n = np.finfo(dtype), 1500
     low, high = info.minexp - info.nmant, info.maxexp
     apart, alike = rng.integers(low, high, (n, 4)), rng.integers(low, high, (n, 1)) + rng.integers(-40, 40, (n, 4))
@@ -342,6 +343,19 @@ def test_division_of_zeros_infinities_and_nans(device, x64, dtype):
     assert table(infinite[:1], finite[2:3]).item() == complex(inf, -inf)
 
 
+@pytest.mark.parametrize("dtype", COMPLEX, ids=str)
+def test_the_plain_form_divides_special_values_as_the_kernel_does(device, x64, dtype):
+    info = np.finfo(dtype)
+    values = np.array([inf, -inf, nan, 0.0, -0.0, 1, -2, info.smallest_subnormal], info.dtype)
+    x, y = np.stack(np.meshgrid(*[values] * 4), -1).reshape(-1, 4).view(dtype).T
+    results = []
+    for implementation in ("kernel", "xla"):
+        with jo.options(implementation=implementation):
+            results.append(np.asarray(jo.divide(x, y)).view(info.dtype))
+    np.testing.assert_allclose(*results, rtol=3 * info.eps, atol=info.smallest_subnormal)
+
+
+@pytest.mark.kernels
 def test_cpu_and_gpu_give_the_same_bits(gpu, rng, x64):
     for name, dtype in itertools.product(OPS, ["bfloat16", "float32", *COMPLEX]):
         x, y = (normal(rng, 5000, dtype=jnp.dtype(dtype)) for _ in "xy")

@@ -82,25 +82,56 @@ def around_boundaries(rng, source, target):
     return np.concatenate([near, -near, noise])
 
 
-@DROPS_IMAGINARY_PARTS
-@pytest.mark.parametrize("source", DTYPES, ids=str)
-def test_every_pair_rounds_exactly(device, rng, x64, source):
-    modes = list(itertools.product(ROUNDINGS, [False, True]))
-    inputs = [every_value(source) if source.itemsize <= 2 else around_boundaries(rng, source, t) for t in DTYPES]
+def check_rounding(rng, source, targets, modes):
+    inputs = [every_value(source) if source.itemsize <= 2 else around_boundaries(rng, source, t) for t in targets]
     all_draws = [oracle.draws(KEY, np.arange(max(map(len, inputs))), part) for part in (False, True)]
 
     @jax.jit
     def run(inputs):
         return [
             [jo.cast(x, target, rounding=r, saturate=s, key=KEY if r == "stochastic" else None) for r, s in modes]
-            for x, target in zip(inputs, DTYPES, strict=True)
+            for x, target in zip(inputs, targets, strict=True)
         ]
 
-    for x, target, results in zip(inputs, DTYPES, run(inputs), strict=True):
+    for x, target, results in zip(inputs, targets, run(inputs), strict=True):
         for (rounding, saturate), got in zip(modes, results, strict=True):
             assert got.dtype == target
             expected = oracle.cast(x, target, rounding, saturate, [draws[: len(x)] for draws in all_draws])
             assert_exactly(got, expected, f"to {target}, {rounding}, {saturate=}")
+
+
+@DROPS_IMAGINARY_PARTS
+@pytest.mark.parametrize("source", DTYPES, ids=str)
+def test_every_pair_rounds_exactly(device, rng, x64, source):
+    check_rounding(rng, source, DTYPES, list(itertools.product(ROUNDINGS, [False, True])))
+
+
+@DROPS_IMAGINARY_PARTS
+@pytest.mark.parametrize(
+    ("source", "targets"),
+    [
+        ("float32", ["bfloat16", "float16", "float8_e4m3fn", "uint32", "complex128"]),
+        ("float64", ["float8_e5m2", "float32", "int64"]),
+        ("bfloat16", ["float16", "float64", "bool"]),
+        ("float8_e4m3fn", ["bfloat16", "int8"]),
+        ("int32", ["float16", "float32", "float64", "uint8"]),
+        ("uint64", ["bfloat16", "int64"]),
+        ("bool", ["float8_e5m2"]),
+        ("complex128", ["complex64", "float16", "bool"]),
+    ],
+)
+def test_each_kind_of_pair_rounds_exactly_in_plain_jax(device, rng, x64, source, targets):
+    """`make test-xla` takes every pair through the plain form, which is slow to compile."""
+    modes = [("nearest_even", False), ("nearest_even", True), ("toward_zero", False), ("stochastic", False)]
+    with jo.options(implementation="xla"):
+        check_rounding(rng, jnp.dtype(source), [*map(jnp.dtype, targets)], modes)
+
+
+@pytest.mark.parametrize("dtype", FLOATS[:4], ids=str)
+def test_a_nan_stays_one_whatever_its_payload(device, implementation, dtype):
+    codes = np.uint32([0x7F800001, 0x7F808000, 0x7FC00000, 0x7FFF0001, 0x7FFFFFFF])
+    x = np.concatenate([codes, codes | np.uint32(2**31)]).view(np.float32)
+    assert np.isnan(np.asarray(jo.cast(x, dtype)).astype(np.float32)).all()
 
 
 @pytest.mark.parametrize("source", FLOATS[:5], ids=str)
@@ -191,7 +222,7 @@ def test_stochastic_rounding_is_unbiased(device, value, dtype, near, far):
     assert abs(((y[1:] == far) & (y[:-1] == far)).mean() - 0.25**2) < 0.005
 
 
-def test_typed_and_raw_keys_agree(device, rng):
+def test_typed_and_raw_keys_agree(device, implementation, rng):
     x = normal(rng, 101)
     assert_same(stochastic(x, key=jax.random.key(7)), stochastic(x, key=jax.random.PRNGKey(7)))
     assert (stochastic(x, key=jax.random.key(7)) != stochastic(x, key=jax.random.key(8))).any()
@@ -230,7 +261,7 @@ def test_draws_follow_the_position_in_the_result(device, rng, x64, shape, source
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 @pytest.mark.parametrize("spec", [P("a"), P(None, "b"), P("b", "a"), P(None, None, ("b", "a"))], ids=str)
-def test_draws_do_not_depend_on_sharding(rng, kind, spec):
+def test_draws_do_not_depend_on_sharding(implementation, rng, kind, spec):
     mesh = jax.make_mesh((2, 2), ("a", "b"), (kind,) * 2, devices=jax.devices("cpu"))
     x = normal(rng, 6, 10, 12)
     placed = jax.device_put(x, NamedSharding(mesh, spec))
@@ -239,6 +270,24 @@ def test_draws_do_not_depend_on_sharding(rng, kind, spec):
     assert got.sharding.is_equivalent_to(placed.sharding, 3)
     assert "all-" not in jax.jit(stochastic).lower(placed).compile().as_text()
     assert_exactly(np.asarray(jax.jit(jax.vmap(stochastic))(placed))[5], expect_stochastic(x[5]))
+
+
+def test_one_key_serves_an_array_of_symbolic_size(device, implementation, rng):
+    x, shape = normal(rng, 7, 5), jax.export.symbolic_shape("b, 5")
+    export = jax.export.export(jax.jit(stochastic), disabled_checks=jo.export_checks())
+    assert_exactly(export(jax.ShapeDtypeStruct(shape, x.dtype)).call(x), expect_stochastic(x))
+
+
+def test_the_plain_form_draws_past_2_to_the_32_positions(device):
+    """XLA computes only the slice, so the array is never made."""
+
+    def last(x):
+        return stochastic(jo.view(x).broadcast_to((2**17, 2**16)), jnp.uint8)[-1, -64:]
+
+    with jo.options(implementation="xla"):
+        compiled = jax.jit(last).lower(f32(0.5)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**24
+    assert_same(compiled(f32(0.5)), (oracle.draws(KEY, np.arange(2**33 - 64, 2**33)) < 2**31).astype(np.uint8))
 
 
 def test_a_shard_far_into_an_array_draws_from_its_origin(device, rng):

@@ -21,7 +21,7 @@ def layouts(draw):
 
 
 @given(layouts(), st.sampled_from([np.int8, np.float32, np.int64, np.complex128]))
-def test_any_layout_is_read_and_added_to(device, x64, drawn, dtype):
+def test_any_layout_is_read_and_added_to(device, implementation, x64, drawn, dtype):
     length, shape, strides, offset = drawn
     rng, where = np.random.default_rng(0), oracle.places(shape, strides, offset)
     x, updates = (rng.integers(-99, 99, size).astype(dtype) for size in (length, shape))
@@ -74,7 +74,7 @@ def test_the_gradient_counts_how_often_an_element_is_read(device):
     assert counts((2,) * 5, (1,) * 5) == [1, 5, 10, 10, 5, 1]
 
 
-def test_patches_of_an_image_fold_back(device, rng):
+def test_patches_of_an_image_fold_back(device, implementation, rng):
     x = normal(rng, 2, 30, 40, 3)
     patches = lambda v, unfold: unfold(unfold(v, 5, 2, axis=1), 4, 1, axis=2)  # noqa: E731
     where = patches(np.arange(x.size).reshape(x.shape), oracle.unfold)
@@ -84,18 +84,19 @@ def test_patches_of_an_image_fold_back(device, rng):
     assert_close(pull(g)[0], oracle.add_at(np.zeros_like(x), where, g))
 
 
-def test_overlaps_sum_in_float32_and_round_once(device):
+def test_overlaps_sum_in_float32_and_round_once(device, implementation):
     ones = jnp.ones((4096, 2), jnp.bfloat16)
     assert jo.as_strided_add(ones[0], ones, (0, 1)).tolist() == [4096, 4096]
     assert jo.fold(jnp.ones((600, 600), jnp.bfloat16), 1199)[599] == 600
 
 
+@pytest.mark.kernels
 def test_cpu_and_gpu_sum_overlaps_to_the_same_bits(gpu, rng):
     windows = normal(rng, 3, 500, 401)
     assert_same(*(jo.fold(jax.device_put(windows, d), 499 * 7 + 401, 7) for d in (gpu, jax.devices("cpu")[0])))
 
 
-def test_untouched_elements_keep_their_bits_and_operands_promote(device):
+def test_untouched_elements_keep_their_bits_and_operands_promote(device, implementation):
     got = jo.as_strided_add(f32([-0.0, 1, -0.0, np.nan]), np.array([1j], np.complex64), (7,), 1)
     assert_same(got, np.array([-0.0, 1 + 1j, -0.0, np.nan], np.complex64))
     assert np.signbit(np.asarray(got).real[::2]).all()
@@ -115,7 +116,7 @@ def test_numbers_that_have_no_effect_may_be_huge(device):
     assert jo.unfold(x, 2, 2**70).tolist() == [[1, 2]]
 
 
-def test_an_empty_axis_has_no_windows(device):
+def test_an_empty_axis_has_no_windows(device, implementation):
     windows = jo.unfold(jnp.zeros((2, 0)), 4, 2)
     assert windows.shape == (2, 0, 4)
     assert jo.fold(windows, 0, 2).shape == (2, 0)

@@ -132,6 +132,7 @@ def temporary_bytes(jitted, x):
     return jitted.lower(x).compile().memory_analysis().temp_size_in_bytes
 
 
+@pytest.mark.kernels
 @pytest.mark.parametrize("name", READERS)
 def test_views_are_read_in_place_unless_an_option_says_otherwise(device, rng, name):
     x = normal(rng, 256, 256)
@@ -158,6 +159,7 @@ def test_arrays_and_broadcasts_are_read_in_place(device, dtype):
         assert temporary_bytes(jax.jit(read), x) < x.nbytes / 10
 
 
+@pytest.mark.kernels
 def test_options_reach_a_call_that_was_already_compiled_and_nest():
     copies, x = [], jnp.ones((2, 3))
     inner = jax.jit(lambda x: READERS["cast"](jo.view(x).T))
@@ -184,6 +186,7 @@ def test_overlapping_gradients_are_summed_before_they_are_rounded(device, use_st
             assert jax.grad(lambda x: read(jo.view(x).broadcast_to(2)).sum())(x[0]) == 0  # noqa: B023
 
 
+@pytest.mark.kernels
 @pytest.mark.parametrize(
     ("environment", "expected"),
     [

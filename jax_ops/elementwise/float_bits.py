@@ -1,0 +1,77 @@
+"""Floats as integers, for the plain forms. XLA may flush a subnormal float, but it leaves an integer's bits alone."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+
+class Format:
+    """The fields of a floating dtype. A code is a value's bits, as an unsigned integer."""
+
+    def __init__(self, dtype: Any) -> None:
+        info = jnp.finfo(dtype)
+        self.dtype, self.word = np.dtype(dtype), np.dtype(f"uint{info.bits}")
+        self.width, self.fraction_bits, self.bias = int(info.bits), int(info.nmant), 1 - int(info.minexp)
+        self.sign = self.word.type(1 << (self.width - 1))
+        self.largest = self.code(info.max)
+        self.overflow = self.largest + 1  # infinity, or NaN in a format without one
+
+    def code(self, value: Any) -> Any:
+        return np.asarray(value, self.dtype).view(self.word)[()]
+
+    def magnitude(self, x: Array) -> Array:
+        """The code of `abs(x)`. Magnitudes have the order of their values, and NaN's is the greatest."""
+        return lax.bitwise_and(lax.bitcast_convert_type(x, self.word), ~self.sign)
+
+    def with_sign_of(self, x: Array, magnitude: Array) -> Array:
+        """The float with this magnitude and the sign of `x`, which may have a wider format."""
+        source = Format(x.dtype)
+        sign = (lax.bitcast_convert_type(x, source.word) & source.sign) >> (source.width - self.width)
+        return lax.bitcast_convert_type((sign | magnitude).astype(self.word), self.dtype)
+
+    def power_of_two(self, exponent: Array) -> Array:
+        """For an exponent in the normal range."""
+        return lax.bitcast_convert_type((exponent + self.bias).astype(self.word) << self.fraction_bits, self.dtype)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """When a magnitude goes up to the next value. See `RoundingRule` in csrc/common/rounding.h."""
+
+    rounding: str = "nearest_even"
+    draw: Callable[[], Array] | None = None  # gives a uint32 for each element, and is not called for an exact cast
+
+    def shift_right(self, x: Array, shift: Array | int) -> Array:
+        """`x / 2**shift`, rounded. `x` is unsigned, and its top bit is clear if the shift may reach its width."""
+        width, shift = 8 * x.dtype.itemsize, jnp.asarray(shift, x.dtype)
+        kept = x >> shift
+        if self.rounding == "toward_zero":
+            return kept
+        # What is cut off, as a fraction that fills a word. XLA gives 0 for a shift by the width or more, which is
+        # also what a negative difference wraps to.
+        cut = x << (width - shift)
+        if self.rounding == "nearest_even":
+            return kept + (cut > jnp.asarray(1 << (width - 1), x.dtype) - (kept & 1))
+        assert self.draw is not None
+        cut |= x >> (shift - width)
+        return kept + ((cut >> (width - 32)).astype(np.uint32) > self.draw())
+
+
+NEAREST = Rule()
+
+
+def pinned(x: Array) -> Array:
+    """The same values, but XLA can no longer rewrite what made them together with what reads them. It still fuses.
+
+    XLA would turn `(a / b) / c` into `a / (b * c)`, join the constants of two sums or products, and drop a conversion
+    that a neighbour undoes. The minimum only swaps one NaN for another. A `reduce_precision` that changes nothing
+    would not do, since the GPU's compiler removes it first.
+    """
+    if jnp.iscomplexobj(x):
+        return lax.complex(pinned(x.real), pinned(x.imag))
+    word = Format(x.dtype).word
+    return lax.bitcast_convert_type(jnp.minimum(lax.bitcast_convert_type(x, word), ~word.type(1)), x.dtype)
