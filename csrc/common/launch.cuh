@@ -13,9 +13,25 @@ namespace jo {
 inline constexpr int kWarpSize = 32;
 inline constexpr unsigned kAllLanes = 0xffffffffu;
 inline constexpr size_t kDefaultSharedBytes = 48 << 10;  // a kernel must ask for more
+inline constexpr size_t kMaxSharedBytes = 64 << 10;      // the most that every GPU grants a block; sm_75 has no more
+
+// The second argument of __launch_bounds__: `wanted` blocks, or as many as a multiprocessor holds. ptxas would ignore a
+// larger number, and then not limit the registers at all. sm_75 holds 1,024 threads, and every other at least 1,536.
+__host__ __device__ constexpr int ResidentBlocks(int threads, int wanted) {
+#if __CUDA_ARCH__ == 750
+  return wanted * threads > 1024 ? 1024 / threads : wanted;
+#else
+  return wanted;
+#endif
+}
 
 __device__ inline int Lane() { return threadIdx.x % kWarpSize; }
 __device__ inline int WarpNumber() { return threadIdx.x / kWarpSize; }  // in its block
+
+struct CudaError : std::runtime_error {
+  CudaError(cudaError_t code, const std::string& message) : std::runtime_error(message), code(code) {}
+  cudaError_t code;
+};
 
 inline void CheckCuda(cudaError_t error) {
   if (error == cudaSuccess) return;
@@ -23,12 +39,12 @@ inline void CheckCuda(cudaError_t error) {
   if (error == cudaErrorNoKernelImageForDevice || error == cudaErrorUnsupportedPtxVersion) {
     message +=
         ". This build of jax_ops has no code for this GPU: reinstall it from source on this machine, "
-        "or with CMAKE_CUDA_ARCHITECTURES set to the GPU's compute capability";
+        "or with CUDAARCHS set to the GPU's compute capability";
   } else if (error == cudaErrorInsufficientDriver) {
     message += ". jax_ops was built with CUDA " + std::to_string(CUDART_VERSION / 1000) +
                ": update the NVIDIA driver, or reinstall jax_ops from source with an older nvcc";
   }
-  throw std::runtime_error(message);
+  throw CudaError(error, message);
 }
 
 inline int DeviceAttribute(cudaDeviceAttr attribute) {
@@ -42,7 +58,7 @@ struct Grid {
   int64_t blocks;
   int threads;
   size_t shared_bytes = 0;
-  bool cooperative = false;  // all blocks run at once, so they may wait for each other
+  bool cooperative = false;  // all blocks run at once, so they may wait for each other: see cooperative.cuh
 };
 
 template <typename... Params>

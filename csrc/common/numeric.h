@@ -138,7 +138,7 @@ JO_HOST_DEVICE T Narrow(Wide<T> x) {
 template <>
 JO_HOST_DEVICE BFloat16 Narrow<BFloat16>(float x) {
 #ifdef __CUDA_ARCH__
-  return {__bfloat16_as_ushort(__float2bfloat16_rn(x))};
+  return {static_cast<__nv_bfloat16_raw>(__float2bfloat16_rn(x)).x};  // CUDA 12.1 has no __bfloat16_as_ushort on sm_75
 #else
   const uint32_t bits = BitCast<uint32_t>(x);
   const uint32_t rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;

@@ -44,13 +44,16 @@ __device__ __forceinline__ void Draw(const Walk& walk, const Arrays& arrays, uin
 }
 
 template <typename Walk, typename Functor>
-__global__ void __launch_bounds__(kLoopThreads, Walk::kPacks == 1  ? 6
-                                                : Functor::kRandom ? 3
-                                                                   : 4)
+constexpr int kMapBlocks = Walk::kPacks == 1  ? 6
+                           : Functor::kRandom ? 3
+                                              : 4;  // on a multiprocessor
+
+template <typename Walk, typename Functor>
+__global__ void __launch_bounds__(kLoopThreads, ResidentBlocks(kLoopThreads, kMapBlocks<Walk, Functor>))
     MapKernel(const __grid_constant__ typename Walk::Plan plan, const __grid_constant__ Arrays arrays,
               const __grid_constant__ Functor functor) {
   using T = typename Functor::Value;
-  constexpr Count<Walk::kShare> kCount;
+  constexpr Count<Walk::kShare> kCount{};
   const Walk walk(plan);
   if (!walk.Has(0)) return;
 

@@ -110,7 +110,7 @@ struct Stretch {
 };
 
 template <typename T, typename Int>
-__global__ void __launch_bounds__(kThreads, sizeof(Int) == 4 ? 5 : 4)
+__global__ void __launch_bounds__(kThreads, ResidentBlocks(kThreads, sizeof(Int) == 4 ? 5 : 4))
     OverlapAddKernel(const __grid_constant__ OverlapAddArrays arrays, const __grid_constant__ Runs<Int> runs,
                      const BasicDivisor<Int> stretches) {
   constexpr int kCount = kStretch<T>;

@@ -216,14 +216,17 @@ __global__ __launch_bounds__(kThreads,
 
 template <typename T>
 void Detect(CudaStream stream, const HeadParams<T>& params) {
-  HeadPlan<T> plan(params);
-  if (plan.last_wave > 0) FindChunkMaxima(stream, params, plan);
-  // A small block would be slow to read many scores, however few candidates it finds.
-  const TeamShape shape =
-      ShapeTeams(kLargeBlock, params.batch, Max(plan.ranked.size, params.Pairs() / 64), plan.work_bytes);
-  plan.Share(shape.size);
-  const auto kernel = shape.threads == kSmallBlock ? DetectKernel<T, kSmallBlock> : DetectKernel<T, kLargeBlock>;
-  Launch(stream, shape.grid(params.batch), kernel, params, plan, shape);
+  const HeadPlan<T> unshared(params);
+  if (unshared.last_wave > 0) FindChunkMaxima(stream, params, unshared);
+  CooperateIfAllowed(stream, [&](bool cooperative) {
+    HeadPlan<T> plan = unshared;
+    // A small block would be slow to read many scores, however few candidates it finds.
+    const TeamShape shape =
+        ShapeTeams(cooperative, kLargeBlock, params.batch, Max(plan.ranked.size, params.Pairs() / 64), plan.work_bytes);
+    plan.Share(shape.size);
+    const auto kernel = shape.threads == kSmallBlock ? DetectKernel<T, kSmallBlock> : DetectKernel<T, kLargeBlock>;
+    Launch(stream, shape.grid(params.batch), kernel, params, plan, shape);
+  });
 }
 
 template void Detect(CudaStream, const HeadParams<float>&);

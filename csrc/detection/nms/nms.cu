@@ -70,9 +70,11 @@ void Nms(CudaStream stream, const NmsParams<T>& params) {
   plan.keys_at = kBarrierBytes + CeilDiv(n, 128) * 16;
   plan.work_at = plan.keys_at + key_bytes;
   params.scratch.Require(plan.work_at + Max<int64_t>(key_bytes, kMaskTileBytes));
-  plan.shape = ShapeTeams(kLargeBlock<T>, params.batch, n, params.scratch.bytes - plan.work_at);
-  const auto kernel = plan.shape.threads == kSmallBlock ? NmsKernel<T, kSmallBlock> : NmsKernel<T, kLargeBlock<T>>;
-  Launch(stream, plan.shape.grid(params.batch), kernel, params, plan);
+  CooperateIfAllowed(stream, [&](bool cooperative) {
+    plan.shape = ShapeTeams(cooperative, kLargeBlock<T>, params.batch, n, params.scratch.bytes - plan.work_at);
+    const auto kernel = plan.shape.threads == kSmallBlock ? NmsKernel<T, kSmallBlock> : NmsKernel<T, kLargeBlock<T>>;
+    Launch(stream, plan.shape.grid(params.batch), kernel, params, plan);
+  });
 }
 
 template void Nms(CudaStream, const NmsParams<float>&);

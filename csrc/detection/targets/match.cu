@@ -1,4 +1,4 @@
-// Matching on the GPU, in one launch with a barrier between the passes.
+// Matching on the GPU, in one launch with a barrier between the passes, or one for each where CUDA allows no barrier.
 // Strategy: a warp takes a run of anchors. Its lanes test 32 ground truths at a time against the run's bounds, and
 //   the warp then computes IoUs with each that passed.
 // Bound: instructions.
@@ -6,8 +6,8 @@
 #include <cooperative_groups.h>
 #include <cooperative_groups/reduce.h>
 
+#include "csrc/common/cooperative.cuh"
 #include "csrc/common/divisor.h"
-#include "csrc/common/launch.cuh"
 #include "csrc/common/pack.cuh"
 #include "csrc/detection/targets/match.h"
 
@@ -167,7 +167,10 @@ __device__ void PromoteRun(const MatchParams<T>& params, int item, int run) {
   }
 }
 
-template <typename T>
+// What a launch does, as bits. Only a cooperative one can do all.
+enum Steps { kPrepare = 1, kMatch = 2, kPromote = 4, kAllSteps = 7 };
+
+template <typename T, Steps kSteps>
 __global__ __launch_bounds__(kThreads,
                              sizeof(T) == 4 ? 4 : 2) void MatchKernel(const __grid_constant__ MatchParams<T> params,
                                                                       const Divisor batch) {
@@ -181,13 +184,24 @@ __global__ __launch_bounds__(kThreads,
       body(item, part);
     }
   };
-  for_each(params.num_truths / kWarpSize + 1,
-           [&](int item, int part) { PrepareTruths(params, item, part * kWarpSize); });
-  cg::this_grid().sync();
-  for_each(params.runs(), [&](int item, int run) { AnchorRun<T>(params, params.ScratchOf(item), item, run).Match(); });
+  const auto prepare = [&](int item, int part) { PrepareTruths(params, item, part * kWarpSize); };
+  const auto match = [&](int item, int run) { AnchorRun<T>(params, params.ScratchOf(item), item, run).Match(); };
+  const auto promote = [&](int item, int run) { PromoteRun(params, item, run); };
+  if constexpr (kSteps & kPrepare) for_each(params.num_truths / kWarpSize + 1, prepare);
+  if constexpr (kSteps == kAllSteps) cg::this_grid().sync();
+  if constexpr (kSteps & kMatch) for_each(params.runs(), match);
   if (!params.keep_best) return;
-  cg::this_grid().sync();
-  for_each(params.runs(), [&](int item, int run) { PromoteRun(params, item, run); });
+  if constexpr (kSteps == kAllSteps) cg::this_grid().sync();
+  if constexpr (kSteps & kPromote) for_each(params.runs(), promote);
+}
+
+template <Steps kSteps, typename T>
+void LaunchSteps(CudaStream stream, const MatchParams<T>& params) {
+  int resident;
+  CheckCuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, MatchKernel<T, kSteps>, kThreads, 0));
+  const int64_t blocks = Min<int64_t>(CeilDiv(int64_t{params.batch} * params.runs(), kWarps),
+                                      resident * DeviceAttribute(cudaDevAttrMultiProcessorCount));
+  Launch(stream, {blocks, kThreads, 0, kSteps == kAllSteps}, MatchKernel<T, kSteps>, params, Divisor(params.batch));
 }
 
 }  // namespace
@@ -196,11 +210,12 @@ template <typename T>
 void MatchBoxes(CudaStream stream, const MatchParams<T>& params) {
   params.RequireScratch();
   if (params.runs() == 0) return;
-  int resident;
-  CheckCuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, MatchKernel<T>, kThreads, 0));
-  const int64_t blocks = Min<int64_t>(CeilDiv(int64_t{params.batch} * params.runs(), kWarps),
-                                      resident * DeviceAttribute(cudaDevAttrMultiProcessorCount));
-  Launch(stream, {blocks, kThreads, 0, true}, MatchKernel<T>, params, Divisor(params.batch));
+  CooperateIfAllowed(stream, [&](bool cooperative) {
+    if (cooperative) return LaunchSteps<kAllSteps>(stream, params);
+    LaunchSteps<kPrepare>(stream, params);
+    LaunchSteps<kMatch>(stream, params);
+    if (params.keep_best) LaunchSteps<kPromote>(stream, params);
+  });
 }
 
 template void MatchBoxes(CudaStream, const MatchParams<float>&);

@@ -60,6 +60,7 @@ class GatherByPatch {
   };
 
   static void Launch(CudaStream stream, const Params& params, RoundLimits limits) {
+    static_assert(sizeof(Shared) + sizeof(Stage) <= kMaxSharedBytes);
     const int channels = params.geometry.channels(), lanes = LanesFor<C>(channels),
               height = HeightFor(kWarpSize / lanes);
     const int64_t patches = CountPixels(params) * CeilDiv(channels, lanes * kChannels) / (height * kWidth);

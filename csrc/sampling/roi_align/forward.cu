@@ -68,9 +68,8 @@ constexpr int kBlocksPerProcessor = std::is_same_v<C, ThinChannels>             
 
 // With `kStaged`, results pass through shared memory to be written channels first.
 template <typename C, bool kStaged, typename T = typename C::Element>
-__global__ __launch_bounds__(kMaxThreads,
-                             kBlocksPerProcessor<C>) void PoolKernel(const __grid_constant__ RoiAlignParams<T> params,
-                                                                     const __grid_constant__ Plan plan) {
+__global__ __launch_bounds__(kMaxThreads, ResidentBlocks(kMaxThreads, kBlocksPerProcessor<C>)) void PoolKernel(
+    const __grid_constant__ RoiAlignParams<T> params, const __grid_constant__ Plan plan) {
   extern __shared__ __align__(16) char shared[];
   const Planes& pooled = params.geometry.pooled;
   const Block<C> block(params, plan, shared);
@@ -103,9 +102,8 @@ constexpr int kMaxPlaneThreads = 7 * kWarpSize;  // five such blocks fit a proce
 
 // From channels-first maps to a channels-first result. A block takes one slice of the channels.
 template <typename C, typename T = typename C::Element>
-__global__ __launch_bounds__(kMaxPlaneThreads,
-                             sizeof(T) < 8 ? 5 : 3) void PlanesKernel(const __grid_constant__ RoiAlignParams<T> params,
-                                                                      const __grid_constant__ Plan plan) {
+__global__ void __launch_bounds__(kMaxPlaneThreads, ResidentBlocks(kMaxPlaneThreads, sizeof(T) < 8 ? 5 : 3))
+    PlanesKernel(const __grid_constant__ RoiAlignParams<T> params, const __grid_constant__ Plan plan) {
   extern __shared__ __align__(16) char shared[];
   const Planes& pooled = params.geometry.pooled;
   const Block<C> block(params, plan, shared);
