@@ -2,22 +2,8 @@ cmake_minimum_required(VERSION 3.26)
 project(jax_ops LANGUAGES CXX)
 
 include(cmake/platforms.cmake)
-set(JAX_OPS_JAXLIB_DIR "" CACHE PATH "A jaxlib package to take XLA's FFI headers from (default: the installed one)")
-
-# Handlers built with newer FFI headers do not load on an older jaxlib, and one such handler breaks JAX's whole
-# CPU backend. So the headers always come from the oldest supported release.
-set(jaxlib_dir "${JAX_OPS_JAXLIB_DIR}")
-if(NOT jaxlib_dir)
-  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
-  execute_process(
-    COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0])"
-    OUTPUT_VARIABLE jaxlib_dir OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
-endif()
-file(STRINGS "${jaxlib_dir}/version.py" oldest_jaxlib REGEX "^_version = .0\\.10\\.2.$")
-if(NOT oldest_jaxlib)
-  message(FATAL_ERROR "jax_ops builds against jaxlib 0.10.2, and ${jaxlib_dir} is another version. "
-                      "Let pip isolate the build, or point JAX_OPS_JAXLIB_DIR at a copy of jaxlib 0.10.2.")
-endif()
+include(cmake/jaxlib.cmake)
+jax_ops_enable_cuda()
 
 # The sampling kernels take longest to compile, so they start first and no core is left idle at the end.
 function(find_kernels result extension)
@@ -30,13 +16,13 @@ endfunction()
 
 # Each platform has one library: the same handlers and registry over that platform's kernels. The dot in the file's
 # name tells tools that walk the package that it is not a Python module.
-function(add_kernel_library platform build)
+function(add_kernel_library platform)
   set(target kernels_${platform})
   add_library(${target} MODULE ${ARGN} xla_ffi/registry.cc xla_ffi/call.cc xla_ffi/exports.cc)
   set_target_properties(${target} PROPERTIES PREFIX "" OUTPUT_NAME _kernels.${platform} SUFFIX .so)
   target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}")
   target_include_directories(${target} SYSTEM PRIVATE "${jaxlib_dir}/include")
-  target_compile_definitions(${target} PRIVATE JO_BUILD="${build}")
+  target_compile_definitions(${target} PRIVATE JO_BUILD)
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-fno-stack-protector>")
   jax_ops_set_platform(${target} ${platform})
   install(TARGETS ${target} LIBRARY DESTINATION jax_ops)
@@ -46,12 +32,11 @@ endfunction()
 set_source_files_properties(xla_ffi/registry.cc PROPERTIES COMPILE_OPTIONS "$<$<CONFIG:Release>:-O1>")
 
 find_kernels(cpu_kernels cc)
-add_kernel_library(cpu "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}" ${cpu_kernels} xla_ffi/context_cpu.cc)
+add_kernel_library(cpu ${cpu_kernels} xla_ffi/context_cpu.cc)
 
-jax_ops_enable_cuda()
 if(jax_ops_has_cuda)
   find_kernels(cuda_kernels cu)
-  add_kernel_library(cuda "CUDA ${CMAKE_CUDA_COMPILER_VERSION} for ${jax_ops_architectures}" ${cuda_kernels} xla_ffi/cublas.cu)
+  add_kernel_library(cuda ${cuda_kernels} xla_ffi/cublas.cu)
 endif()
 
 # The kit for outside ops. Its few .cc files ship as source, so that each library is built by one compiler.
@@ -63,4 +48,7 @@ foreach(file IN LISTS kit_files)
 endforeach()
 install(FILES xla_ffi/extend/jax_ops.h DESTINATION jax_ops/include)
 install(DIRECTORY "${jaxlib_dir}/include/xla/ffi/api" DESTINATION jax_ops/include/xla/ffi)
-install(FILES cmake/jax_opsConfig.cmake cmake/platforms.cmake DESTINATION jax_ops/cmake)
+file(CONFIGURE OUTPUT jaxlib_version.cmake CONTENT "set(jax_ops_jaxlib_version ${jax_ops_jaxlib_version})\n")
+install(FILES cmake/jax_opsConfig.cmake cmake/platforms.cmake cmake/cuda_plan.cmake
+              "${PROJECT_BINARY_DIR}/jaxlib_version.cmake"
+        DESTINATION jax_ops/cmake)

@@ -27,7 +27,7 @@ DRIVER := $(shell command -v $(or $(CUDACXX),nvcc) >/dev/null && \
 JAX := jax$(if $(DRIVER),[cuda$(shell [ $(DRIVER) -ge 580 ] && echo 13 || echo 12)])
 
 # A checkout's own builds compile no CUDA that the machine cannot run. Naming an architecture asks for it anyway.
-LOCAL := CMAKE_ARGS="-DJAX_OPS_CUDA=$(if $(DRIVER)$(CMAKE_CUDA_ARCHITECTURES),AUTO,OFF) $$CMAKE_ARGS"
+LOCAL := CMAKE_ARGS="-DJAX_OPS_CUDA=$(if $(DRIVER)$(CUDAARCHS)$(CMAKE_CUDA_ARCHITECTURES),AUTO,OFF) $$CMAKE_ARGS"
 
 .PHONY: demo detect resnet train test test-xla test-versions test-oldest test-newest test-wheel test-jax test-install test-large \
 	test-notebooks test-peers record bench peers paddle lint format docs notebooks sanitize sanitize-cpu build sdist dist clean
@@ -157,9 +157,11 @@ $(VENV)/.runtime-%: pyproject.toml | $(VENV)/.venv
 	$(PIP) install --quiet --no-compile '$(JAX)>=$(OLDEST_JAX)' flatbuffers
 	@touch $@
 
-# Only for its FFI headers, whichever JAX the environment runs.
+# Only for its FFI headers, whichever JAX the environment runs. It is the one that pip would build with.
 $(JAXLIB): | $(VENV)/.venv
-	$(PIP) install --quiet --no-deps --no-compile --target $@ jaxlib==$(OLDEST_JAX)
+	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")' \
+		| grep ^jaxlib >$@.txt
+	$(PIP) install --quiet --no-deps --no-compile --target $@ --requirement $@.txt
 
 $(addprefix $(VENV)/.,build demo detect train test lint peers notebooks docs dist): $(VENV)/.%: pyproject.toml | $(VENV)/.venv
 	$(PIP) install --quiet --no-compile --group $*

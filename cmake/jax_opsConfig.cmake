@@ -6,6 +6,7 @@
 # CUDA. With DESTINATION, the libraries are installed there. In Python, jax_ops.extend.load opens them.
 
 enable_language(CXX)
+include("${CMAKE_CURRENT_LIST_DIR}/jaxlib_version.cmake")  # that of the FFI headers in the kit
 include("${CMAKE_CURRENT_LIST_DIR}/platforms.cmake")
 jax_ops_enable_cuda()
 get_filename_component(jax_ops_INCLUDE_DIR "${CMAKE_CURRENT_LIST_DIR}/../include" ABSOLUTE)

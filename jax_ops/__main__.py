@@ -16,7 +16,7 @@ def _main() -> None:
     lines = [
         f"{versions}, Python {platform.python_version()}",
         "devices: " + ", ".join(f"{count} x {kind}" for kind, count in devices.items()),
-        *(f"{name} kernels: {library.describe(name)}" for name in library.PLATFORMS),
+        *(f"{name} kernels: {library.describe(name, jax.local_devices())}" for name in library.PLATFORMS),
         f"\n{jax_ops.kernels()}\n",
     ]
     print("\n".join(lines), end="")  # in one write, so that `| head` breaks no pipe

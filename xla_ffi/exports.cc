@@ -16,8 +16,3 @@ extern "C" __attribute__((visibility("default"))) XLA_FFI_Handler* jax_ops_kerne
   *text = kernels[number].first.c_str();
   return kernels[number].second;
 }
-
-#ifdef JO_BUILD
-// The compiler and the GPU architectures, which `python -m jax_ops` prints. Only our own libraries have this.
-extern "C" __attribute__((visibility("default"))) const char* jax_ops_build() { return JO_BUILD; }
-#endif

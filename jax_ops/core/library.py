@@ -11,6 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_ops.core import builds, versions
+
 PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}  # JAX's name for each, and XLA's
 OUTSIDE = "extend."
 _Handlers = dict[str, tuple[int, tuple[str, ...]]]  # for each platform, an address and its dtypes, if they are known
@@ -112,9 +114,14 @@ def is_target(name: str) -> bool:
     return name.startswith(target(""))
 
 
-def describe(platform: str) -> str:
-    """How a platform's kernels were built, or why there are none."""
-    return _builds.get(platform) or f"none. {_failures[platform]}"
+def describe(platform: str, devices: Sequence[Any] = ()) -> str:
+    """How a platform's kernels were built and why they cannot run on one of `devices`, or why there are none."""
+    if platform in _failures:
+        return f"none. {_failures[platform]}"
+    build = _builds[platform]
+    cards = f" for {build.architectures}" if build.architectures else ""
+    text = f"{build.compiler}{cards}, with the headers of jaxlib {build.jaxlib}"
+    return f"{text}. They cannot run here. {reason}" if (reason := _why_unusable(build, devices)) else text
 
 
 def check_dtype(op: str, argument: str, dtype: np.dtype[Any], hint: str = "", *, caller: str = "") -> None:
@@ -135,14 +142,22 @@ def computed_in(dtype: np.dtype[Any]) -> np.dtype[Any]:
 def why_missing(kernel: str, platform: str, devices: Sequence[Any] = ()) -> str | None:
     """Why a kernel cannot run on these devices of a platform, and the cure. `None` if it can."""
     if kernel in _outside:
-        if platform in _outside[kernel]:
-            return None
-        how = "a source for it, built with nvcc on the PATH" if platform == "cuda" else "a source for it"
         name = kernel.removeprefix(OUTSIDE)
+        if platform in _outside[kernel]:
+            address, _ = _outside[kernel][platform]
+            reason = _why_unusable(_builds_of_handlers.get(address, builds.Build()), devices)
+            return reason and f"the {platform} kernel for {name} cannot run here. {reason}"
+        how = "a source for it, built with nvcc on the PATH" if platform == "cuda" else "a source for it"
         return f"there is no {platform} kernel for {name}. Its targets need {platform!r}, from {how}."
     if platform in _failures:
         return f"jax_ops has no kernels for {platform}. {_failures[platform]}"
-    return None
+    reason = _why_unusable(_builds[platform], devices)
+    return reason and f"jax_ops' {platform} kernels cannot run here. {reason}"
+
+
+def _why_unusable(build: builds.Build, devices: Sequence[Any]) -> str | None:
+    """All the devices run one module, so one without code rules the kernel out."""
+    return next((reason for device in devices if (reason := builds.why_unusable(build, device))), None)
 
 
 def path_of(platform: str) -> Path:
@@ -154,29 +169,35 @@ def path_of(platform: str) -> Path:
     raise FileNotFoundError(f"jax_ops has no {name}")
 
 
-def read_registry(library: ctypes.CDLL) -> Iterator[tuple[str, tuple[str, ...], int]]:
-    """Yields the name, the dtypes and the handler's address of each kernel, through `xla_ffi/exports.cc`."""
+def read_registry(library: ctypes.CDLL, title: str) -> Iterator[tuple[str, tuple[str, ...], int]]:
+    """Yields the name, the dtypes and the handler's address of each kernel, through `xla_ffi/exports.cc`.
+
+    It raises before the first if this jaxlib is too old for the library, which the error calls `title`.
+    """
+    build = builds.read(library)
+    versions.check_headers(title, build.jaxlib)
     entry, text = library.jax_ops_kernel_v1, ctypes.c_char_p()
     entry.restype = ctypes.c_void_p
     for number in itertools.count():
         if (address := entry(number, ctypes.byref(text))) is None:
             return
         name, *dtypes = (text.value or b"").decode().split(" ")
+        _builds_of_handlers[address] = build
         yield name, tuple(dtypes), address
 
 
 def _load(platform: str) -> None:
     library = ctypes.CDLL(str(path_of(platform)))
-    library.jax_ops_build.restype = ctypes.c_char_p
-    _builds[platform] = library.jax_ops_build().decode()
-    for op, dtypes, address in read_registry(library):
+    _builds[platform] = builds.read(library)
+    for op, dtypes, address in read_registry(library, "jax_ops"):
         jax.ffi.register_ffi_target(target(op), jax.ffi.pycapsule(address), platform=PLATFORMS[platform])
         _kernels[op, platform] = Kernel(op, platform, dtypes)
 
 
 _kernels: dict[tuple[str, str], Kernel] = {}
 _outside: dict[str, _Handlers] = {}
-_builds: dict[str, str] = {}
+_builds: dict[str, builds.Build] = {}
+_builds_of_handlers: dict[int, builds.Build] = {}  # by address
 _failures: dict[str, str] = {}
 
 try:
@@ -197,6 +218,7 @@ for _name in names():
 try:
     _load("cuda")
 except FileNotFoundError:
-    _failures["cuda"] = "It was built without CUDA: put nvcc on the PATH and reinstall it from source."
+    _cure = _builds["cpu"].no_cuda or "put nvcc on the PATH"
+    _failures["cuda"] = f"It was built without CUDA: {_cure} and reinstall it from source."
 except OSError as error:
     _failures["cuda"] = f"Its CUDA library failed to load ({error}): reinstall it from source on this machine."

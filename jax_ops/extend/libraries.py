@@ -33,7 +33,7 @@ def _installed(folder: str) -> str:
 
 
 def include_dir() -> str:
-    """The folder that holds `jax_ops.h`, and XLA's FFI headers in a version that every supported JAX loads."""
+    """The folder that holds `jax_ops.h`, and the version of XLA's FFI headers that jax_ops was built with."""
     return _installed("include")
 
 
@@ -51,6 +51,9 @@ def load(name: str, folders: AnyPath | Iterable[AnyPath]) -> Kernels:
 
     Returns:
         For each kernel's name, the `targets` that `define_op` takes.
+
+    Raises:
+        ImportError: If they were built with the headers of a later jaxlib than this one.
     """
     places = [Path(folder) for folder in ([folders] if isinstance(folders, str | os.PathLike) else folders)]
     found = {p: path for p in library.PLATFORMS for at in places[::-1] if (path := at / f"{name}_{p}.so").is_file()}
@@ -65,7 +68,7 @@ def _open(paths: dict[str, Path]) -> Kernels:
         opened = ctypes.CDLL(str(path.resolve()))
         if not hasattr(opened, "jax_ops_kernel_v1"):
             raise ValueError(f"load: {path} was not made by jax_ops_add_library.")
-        for name, dtypes, address in library.read_registry(opened):
+        for name, dtypes, address in library.read_registry(opened, str(path)):
             if platform in kernels.setdefault(name, {}):
                 raise ValueError(f"load: {path} declares {name} twice. List all its dtypes in one Declare.")
             kernels[name][platform] = Handler(address, platform, dtypes)
@@ -117,7 +120,8 @@ def build(
         _compile(root / "cmake", listed)
         made = {p: path for p in library.PLATFORMS if (path := root / "cmake" / "out" / f"kernels_{p}.so").is_file()}
         if not made:
-            raise RuntimeError("build: all the files are for CUDA, and no working nvcc was found on the PATH.")
+            reason = (root / "cmake" / "out" / "no_cuda").read_text()
+            raise RuntimeError(f"build: all the files are for CUDA, but {reason}.")
         return _open({platform: _named_by_content(path, root) for platform, path in made.items()})
 
 
@@ -135,11 +139,13 @@ def _compile(project: Path, listed: str) -> None:
 
     # Whatever the configuration depends on is in the text, so that a change starts it afresh.
     settings = [shutil.which("nvcc", path=environment["PATH"])]
-    settings += [os.environ.get(name) for name in ("CXX", "CUDACXX", "CMAKE_CUDA_ARCHITECTURES", "CMAKE_ARGS")]
+    names = ("CXX", "CUDACXX", "CUDAHOSTCXX", "CUDAARCHS", "CMAKE_CUDA_ARCHITECTURES", "CMAKE_ARGS")
+    settings += [os.environ.get(name) for name in names]
     text = (
         f"# {settings}\ncmake_minimum_required(VERSION 3.24)\nproject(kernels LANGUAGES CXX)\n"
         f"find_package(jax_ops REQUIRED PATHS [==[{cmake_dir()}]==] NO_DEFAULT_PATH)\n"
         f"jax_ops_add_library(kernels {listed})\n"
+        'file(WRITE "${CMAKE_BINARY_DIR}/no_cuda" "${jax_ops_no_cuda}")\n'
     )
     configured = project / "configured"
     if not configured.is_file() or configured.read_text() != text:

@@ -50,7 +50,7 @@ def import_with_library(folder, platform, content):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(None, "built without CUDA: put nvcc"), (b"junk", "failed to load ({}/_kernels.cuda.so: ")],
+    [(None, "It was built without CUDA: "), (b"junk", "failed to load ({}/_kernels.cuda.so: ")],
 )
 @pytest.mark.kernels
 def test_a_missing_cuda_library_is_explained_on_first_gpu_use(tmp_path, content, message):
@@ -58,12 +58,17 @@ def test_a_missing_cuda_library_is_explained_on_first_gpu_use(tmp_path, content,
         import jax, numpy as np
         boxes = np.float32([[0, 0, 1, 1]])
         print(jo.box_iou(boxes, boxes))
-        jax.jit(jo.box_iou).trace(boxes, boxes).lower(lowering_platforms=("cuda",))
+        lower = lambda x: jax.jit(jo.box_iou).trace(x, x).lower(lowering_platforms=("cuda",)).as_text()
+        print("jax_ops_box_iou" in lower(boxes) + lower(boxes.repeat(2, 0)))
+        with jo.options(implementation="kernel"):
+            lower(boxes)
     """
-    result = python(["-c", import_with_library(tmp_path, "cuda", content) + code])
-    assert result.stdout == "[[1.]]\n"
-    assert "box_iou: jax_ops has no kernels for cuda" in result.stderr
-    assert message.format(tmp_path) in result.stderr
+    result = python(["-W", "always", "-c", import_with_library(tmp_path, "cuda", content) + code])
+    assert result.stdout == "[[1.]]\nFalse\n"
+    explained = [line for line in result.stderr.splitlines() if "box_iou: jax_ops has no kernels for cuda" in line]
+    (warning,), error = [line for line in explained if "RuntimeWarning: " in line], explained[-1]
+    assert "runs as plain JAX" in warning and error.startswith("NotImplementedError: ")
+    assert all(message.format(tmp_path) in line and "reinstall it from source" in line for line in (warning, error))
 
 
 @pytest.mark.parametrize(
@@ -73,6 +78,18 @@ def test_a_missing_cuda_library_is_explained_on_first_gpu_use(tmp_path, content,
 def test_a_missing_cpu_library_is_explained_on_import(tmp_path, content, message):
     result = python(["-c", import_with_library(tmp_path, "cpu", content)])
     assert result.stderr.splitlines()[-1].startswith(f"ImportError: {message}")
+
+
+def test_a_jaxlib_older_than_the_headers_is_refused_before_any_handler_is_registered(tmp_path):
+    content, count = re.subn(rb"jaxlib=0(\.\d)", rb"jaxlib=9\1", library.path_of("cpu").read_bytes())
+    assert count == 1
+    watch = "import jax; jax.ffi.register_ffi_target = print\n"
+    result = python(["-c", watch + import_with_library(tmp_path, "cpu", content)])
+    assert result.stdout == ""
+    assert re.match(
+        r"ImportError: jax_ops was built against jaxlib 9\.\S+ and cannot run on the older jaxlib 0\.\S+ Run `pip",
+        result.stderr.splitlines()[-1],
+    )
 
 
 def test_the_kit_holds_every_file_that_it_includes():

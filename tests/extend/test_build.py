@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import jax
+import jaxlib.version
 import numpy as np
 import pytest
 
@@ -82,6 +83,14 @@ def test_load_finds_the_platforms_that_are_there(kernels, probes_folder, tmp_pat
     }
     with pytest.raises(FileNotFoundError, match=r"no yours_cpu\.so or yours_cuda\.so in"):
         extend.load("yours", tmp_path)
+
+
+def test_load_refuses_a_jaxlib_older_than_the_librarys_headers(kernels, probes_folder, tmp_path, monkeypatch):
+    shutil.copy(*probes_folder.glob("kernels_cpu-*.so"), tmp_path / "mine_cpu.so")
+    headers = re.search(r"\d[\d.]+", Path(extend.cmake_dir(), "jaxlib_version.cmake").read_text())[0]
+    monkeypatch.setattr(jaxlib.version, "__version__", "0.10.1")
+    with pytest.raises(ImportError, match=rf"mine_cpu\.so was built against jaxlib {headers} and cannot run on"):
+        extend.load("mine", tmp_path)
 
 
 def test_wrong_sources(tmp_path):

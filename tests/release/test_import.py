@@ -29,7 +29,6 @@ def test_later_and_nightly_versions_are_let_through():
 def test_pip_asks_for_the_same_oldest_version(pytestconfig):
     settings = tomllib.loads((pytestconfig.rootpath / "pyproject.toml").read_text())
     assert {f"jax>={OLDEST}", f"jaxlib>={OLDEST}"} <= set(settings["project"]["dependencies"])
-    assert f"jaxlib=={OLDEST}" in settings["build-system"]["requires"]
 
 
 def test_it_loads_little_that_jax_has_not():
