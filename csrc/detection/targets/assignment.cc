@@ -27,36 +27,30 @@ void TransposeValid(const T* cost, int num_rows, Side cols, T* to, int64_t pitch
 
 // Extends the paths through a worker, and gives the least distance of any job.
 template <typename T>
-__attribute__((noinline)) double Relax(const Solver& solver, int worker, const T* costs, double base, bool maximize) {
-  double found;
-  Vectorized([&found, solver, worker, costs, base, maximize] {
-    const int jobs = solver.jobs.size, through = worker;
-    const T* const row = costs;
-    const double start = base, *const v = solver.v;
-    const bool negate = maximize;
-    double least = kFar, *const distance = solver.distance;
-    int* const reached_from = solver.reached_from;
+double Relax(int jobs, int worker, double base, bool maximize, const T* costs, const double* v, double* distance,
+             int* reached_from) {
+  double least = kFar;
 #pragma omp simd reduction(min : least)
-    for (int job = 0; job < jobs; ++job) {
-      const double length = PathLength(start, row[job], negate, v[job]), old = distance[job];
-      const int from = reached_from[job];
-      reached_from[job] = length < old ? through : from;
-      least = Min(least, distance[job] = Min(length, old));
-    }
-    found = least;
-  });
-  return found;
+  for (int job = 0; job < jobs; ++job) {
+    const double length = PathLength(base, costs[job], maximize, v[job]), old = distance[job];
+    reached_from[job] ^= (reached_from[job] ^ worker) & -int{length < old};  // `?:` would become a branch
+    least = Min(least, distance[job] = Min(length, old));
+  }
+  return least;
 }
 
-__attribute__((noinline)) Choice ChooseAt(const Solver& solver, double least) {
-  Choice choice = {least};
+// As `Relax`, and chooses the next job. It is out of line so that its callers share one copy.
+template <typename T>
+__attribute__((noinline)) Choice Nearest(const Solver& solver, int worker, const T* costs, double base, bool maximize) {
+  Choice choice;
   Vectorized([&] {
-    const int jobs = solver.jobs.size, *const owner = solver.owner;
-    const double wanted = least, *const distance = solver.distance;
+    const int jobs = solver.jobs.size;
+    const double least = Relax(jobs, worker, base, maximize, costs, solver.v, solver.distance, solver.reached_from);
     uint32_t rank = UINT32_MAX;
-#pragma omp simd reduction(min : rank)
-    for (int job = 0; job < jobs; ++job) rank = Min(rank, RankOf(job, owner[job]) | -uint32_t{distance[job] != wanted});
-    choice.rank = rank;
+    for (int job = 0; job < jobs; ++job) {
+      rank = Min(rank, RankOf(job, solver.owner[job]) | -uint32_t{solver.distance[job] != least});
+    }
+    choice = {least, rank};
   });
   return choice;
 }
@@ -113,7 +107,7 @@ void Solve(const AssignmentParams<T>& params, int item) {
   const int64_t pitch = transposed ? params.pitch() : cols.size;
 
   const auto nearest = [&](int worker, double base) {
-    return ChooseAt(solver, Relax(solver, worker, costs + worker * pitch, base, params.maximize));
+    return Nearest(solver, worker, costs + worker * pitch, base, params.maximize);
   };
   Start(solver, nearest);
   for (int worker = 0; worker < solver.workers.size; ++worker) {

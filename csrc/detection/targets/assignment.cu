@@ -124,7 +124,14 @@ __device__ void TransposeValid(const T* cost, int num_rows, Side cols, Rows<T> t
       }
 #pragma unroll
       for (int i = 0; i < kPacks; ++i) {
-        if (top + i * kWidth < num_rows) packs[i].StoreForReuse(to[col] + top + i * kWidth);
+        if (top + i * kWidth >= num_rows) break;
+        // Through a pointer that may be to either memory, the compiler would store a value at a time.
+        const int64_t place = col * to.pitch + top + i * kWidth;
+        if (col < to.num_near) {
+          packs[i].StoreForReuse(to.near + place);
+        } else {
+          __stcg(reinterpret_cast<uint4*>(to.far + place), BitCast<uint4>(packs[i]));
+        }
       }
     }
   }
@@ -182,13 +189,14 @@ __device__ void Start(const Solver& solver, Rows<const T> costs, bool maximize) 
 template <typename T>
 __device__ Choice Relax(const Solver& solver, int worker, const T* costs, double base, bool maximize) {
   Choice best;
-  for (int first = threadIdx.x; first < solver.jobs.size; first += kStepLoads * blockDim.x) {
+  for (int first = WarpNumber() * kStepLoads * kWarpSize + Lane(); first < solver.jobs.size;
+       first += kStepLoads * blockDim.x) {
     T cost[kStepLoads];
     double v[kStepLoads];
     Choice own[kStepLoads];
 #pragma unroll
     for (int i = 0; i < kStepLoads; ++i) {
-      const int job = first + i * blockDim.x;
+      const int job = first + i * kWarpSize;
       cost[i] = T{}, v[i] = -kFar;
       if (job >= solver.jobs.size) continue;
       cost[i] = costs[job], v[i] = solver.v[job];
@@ -196,7 +204,7 @@ __device__ Choice Relax(const Solver& solver, int worker, const T* costs, double
     }
 #pragma unroll
     for (int i = 0; i < kStepLoads; ++i) {
-      const int job = first + i * blockDim.x;
+      const int job = first + i * kWarpSize;
       const double length = PathLength(base, cost[i], maximize, v[i]);
       if (length < own[i].distance) solver.distance[job] = own[i].distance = length, solver.reached_from[job] = worker;
       best.Consider(own[i]);
@@ -205,10 +213,9 @@ __device__ Choice Relax(const Solver& solver, int worker, const T* costs, double
   return best;
 }
 
-// Until the path is found, a thread writes only to its own jobs. Ends with a barrier.
+// Until the path is found, a thread writes only to its own jobs. Ends with the distances reset, and a barrier.
 template <typename T>
 __device__ void Search(Block& block, const Solver& solver, int searcher, Rows<const T> costs, bool maximize) {
-  for (int job = threadIdx.x; job < solver.jobs.size; job += blockDim.x) solver.distance[job] = kFar;
   if (threadIdx.x == 0) solver.BeginSearch(searcher);
   int visited = 1, job, worker = searcher;
   double reach = 0;
@@ -228,6 +235,7 @@ __device__ void Search(Block& block, const Solver& solver, int searcher, Rows<co
     job = Solver::EvictedJob(block.Least(eviction));
   }
   for (int number = threadIdx.x; number < visited; number += blockDim.x) solver.UpdateDuals(number, reach);
+  for (int i = threadIdx.x; i < solver.jobs.size; i += blockDim.x) solver.distance[i] = kFar;
   if (threadIdx.x == blockDim.x - 1) solver.Augment(searcher, job);
   __syncthreads();
 }

@@ -112,7 +112,9 @@ struct Solver {
         owner(job_of + workers.size),
         reached_from(owner + jobs.size) {}
 
-  JO_HOST_DEVICE void Clear(int job) const { v[job] = jobs.Has(job) ? 0 : -kFar, owner[job] = kNone; }
+  JO_HOST_DEVICE void Clear(int job) const {
+    v[job] = jobs.Has(job) ? 0 : -kFar, distance[job] = kFar, owner[job] = kNone;
+  }
 
   // A worker with no allowed job claims none, and never searches.
   JO_HOST_DEVICE void Claim(int worker, Choice cheapest) const {
