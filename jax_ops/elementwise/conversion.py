@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_ops.core.library import computed_in
-from jax_ops.elementwise.float_bits import NEAREST, Format, Rule, pinned
+from jax_ops.elementwise.float_bits import NEAREST, Format, Rule, is_zero, pinned
 
 _SINGLE = Format(np.float32)
 
@@ -52,7 +52,7 @@ def widened(x: Array, dtype: np.dtype[Any]) -> Array:
 def _is_nonzero(x: Array) -> Array:
     if jnp.iscomplexobj(x):
         return _is_nonzero(x.real) | _is_nonzero(x.imag)
-    return (Format(x.dtype).magnitude(x) if jnp.issubdtype(x.dtype, jnp.floating) else x) != 0
+    return ~is_zero(x) if jnp.issubdtype(x.dtype, jnp.floating) else x != 0
 
 
 def _between_integers(x: Array, dtype: np.dtype[Any], saturate: bool) -> Array:

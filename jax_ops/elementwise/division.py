@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ops.elementwise.float_bits import NEAREST, Format, pinned
+from jax_ops.elementwise.float_bits import NEAREST, Format, is_zero, pinned
 
 _EXPONENT_OF_ZERO = -10_000  # a product with it is below that of any two other numbers
 
@@ -61,14 +61,14 @@ def _parts(z: Array) -> tuple[list[_Scaled], Array]:
 def _split(x: Array) -> _Scaled:
     """The fraction's magnitude is from 1 to 2, except that zeros and NaN stay as they are."""
     form = Format(x.dtype)
-    magnitude = form.magnitude(x)
+    magnitude, zero = form.magnitude(x), is_zero(x)
     exponent_bits = form.width - 1 - form.fraction_bits
     shift = jnp.maximum(lax.clz(magnitude), exponent_bits) - exponent_bits  # makes a subnormal number normal
     normal = magnitude << shift
     fraction = normal & ((1 << form.fraction_bits) - 1) | form.code(1)
-    fraction = jnp.where((magnitude == 0) | (magnitude > form.overflow), magnitude, fraction)
+    fraction = jnp.where(zero | (magnitude > form.overflow), magnitude, fraction)
     exponent = (normal >> form.fraction_bits).astype(np.int32) - shift.astype(np.int32) - form.bias
-    return _Scaled(form.with_sign_of(x, fraction), jnp.where(magnitude == 0, _EXPONENT_OF_ZERO, exponent))
+    return _Scaled(form.with_sign_of(x, fraction), jnp.where(zero, _EXPONENT_OF_ZERO, exponent))
 
 
 def _joined(fraction: Array, exponent: Array) -> Array:

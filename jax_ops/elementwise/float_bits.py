@@ -75,3 +75,8 @@ def pinned(x: Array) -> Array:
         return lax.complex(pinned(x.real), pinned(x.imag))
     word = Format(x.dtype).word
     return lax.bitcast_convert_type(jnp.minimum(lax.bitcast_convert_type(x, word), ~word.type(1)), x.dtype)
+
+
+def is_zero(x: Array) -> Array:
+    """False for a subnormal number. Without the pin, LLVM would make this a comparison of floats again."""
+    return Format(x.dtype).magnitude(pinned(x)) == 0

@@ -37,6 +37,12 @@ def test_a_rounding_is_not_dropped_when_a_neighbour_widens_again(device, rng, x6
     assert_same(fused(run, x, narrow)(x, narrow), (narrow.astype(x.dtype), square.astype(x.dtype)))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.complex64, np.complex128])
+def test_an_optimised_cast_sees_that_a_subnormal_is_not_zero(device, x64, dtype):
+    x = np.tile([0, np.finfo(dtype).smallest_subnormal], 50).astype(dtype)
+    assert fused(lambda x: jo.cast(x, bool), x)(x).tolist() == [False, True] * 50
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.complex64])
 def test_a_chain_is_not_regrouped(device, dtype):
     """Each result would overflow, or keep what it must lose."""
