@@ -1,7 +1,7 @@
 """Arithmetic with the kernels' bits on every back end, for results that feed a comparison.
 
 XLA may fuse a product into the sum that follows it, and its float32 division on a GPU is off by up to two units in the
-last place (ulps). Either can move an IoU across a threshold. XLA may also flush subnormals, which is not undone here.
+last place (ulps). Either can move an IoU across a threshold. XLA may also flush subnormal results to 0, which stands.
 """
 
 from typing import Any
@@ -37,7 +37,15 @@ def multiply(a: Array, b: Array | float) -> Array:
 
 
 def divide(a: Array, b: Array) -> Array:
-    """`a / b`, correctly rounded."""
+    """`a / b`, correctly rounded unless that is subnormal. Both are scaled up first if one of them is subnormal."""
+    info = jnp.finfo(a.dtype)
+    unit = 1 << info.nmant
+    magnitudes = [to_bits(jnp.abs(x)) for x in (a, b)]
+    scaled = jnp.minimum(*magnitudes) < unit
+    a, b = (
+        jnp.where(m < unit, jnp.copysign(m.astype(x.dtype) * info.tiny, x), x * jnp.where(scaled, unit, 1))
+        for x, m in zip((a, b), magnitudes, strict=True)
+    )
     return nearest_quotient(a / b, a, b)
 
 
@@ -63,7 +71,7 @@ def nearest_quotient(estimate: Array, a: Array, b: Array) -> Array:
 
 def positive_quotient(a: Array, b: Array) -> Array:
     """`a / b`, correctly rounded, where that is above 0. Elsewhere, and in place of NaN, it is 0."""
-    quotient = divide(a, b)
+    quotient = nearest_quotient(a / b, a, b)
     return jnp.where(quotient > 0, quotient, 0)
 
 

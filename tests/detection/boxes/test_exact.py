@@ -28,6 +28,8 @@ def test_a_quotient_that_is_a_few_ulps_off_is_corrected(device, rng, x64, dtype)
 def test_division_of_special_values(device):
     values = np.float32([0, -0.0, 1, -3, 1e30, np.inf, -np.inf, np.nan])
     assert_same(jax.jit(exact.divide)(values[:, None], values), values[:, None] / values)
+    small = np.float32([0, 1e-45, -1e-40, 3e-39, 1e-30, np.inf])
+    assert_same(jax.jit(exact.divide)(small[:, None], small), small[:, None] / small)
 
 
 @pytest.mark.parametrize("offset", [0, 1])
