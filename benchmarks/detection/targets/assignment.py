@@ -10,13 +10,17 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-import scipy.optimize
 from jax import Array, lax
 
 import jax_ops as jo
 from benchmarks import workloads
 from benchmarks.contest import Call, Contest, batch_of, dimensions, has_torch, jax_call, on_gpu, over_images, tensor
 from benchmarks.rows import Benchmark, Row, Small, hostile, job, streaming_target, tenfold, variant
+
+try:
+    from scipy import optimize
+except ImportError:
+    optimize = None
 
 _threads = ThreadPoolExecutor(8)
 
@@ -94,7 +98,7 @@ def _costs(scene: str, batch: int, queries: int, truths: int) -> tuple[np.ndarra
 
 def _with_scipy(to_host: Callable[[], np.ndarray], counts: np.ndarray, each: Callable[..., Any]) -> list[np.ndarray]:
     def solve(cost: np.ndarray, count: int) -> np.ndarray:
-        return scipy.optimize.linear_sum_assignment(cost[:, :count].T)[1]
+        return optimize.linear_sum_assignment(cost[:, :count].T)[1]
 
     return list(each(solve, to_host(), counts))
 
@@ -128,7 +132,7 @@ def contest(
     calls = {}
     if peers:
         calls["jax"] = [jax_call(over_images(shortest_paths), cost, valid, tolerance=1e-4, answer=totals)]
-    if peers and (has_torch() or not on_gpu()):
+    if peers and optimize is not None and (has_torch() or not on_gpu()):
         used = tensor(on_host)[..., : counts.max()] if on_gpu() else on_host
         to_host = (lambda: used.cpu().numpy()) if on_gpu() else (lambda: used)
         maps = [map, _threads.map] if len(cost) > 1 else [map]

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import scipy.optimize
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
@@ -104,10 +103,11 @@ def test_a_batch_larger_than_a_gpu(device, rng):
 @pytest.mark.parametrize(("n", "m"), [(300, 100), (150, 150)])
 def test_agrees_with_scipy(device, rng, n, m, maximize):
     """The pairs are the same where the optimum is unique, and otherwise the total is."""
+    optimize = pytest.importorskip("scipy.optimize")
     unique, tied, *contested = problems(rng, n, m)[:4]
     for cost in (unique, tied, *contested):
         found = jax.device_get(jo.linear_sum_assignment(cost, maximize=maximize))
-        expected = scipy.optimize.linear_sum_assignment(cost, maximize)
+        expected = optimize.linear_sum_assignment(cost, maximize)
         assert cost[found.rows, found.cols].sum() == cost[expected].sum()
         if cost is not tied:
             np.testing.assert_array_equal((found.rows, found.cols), expected)
