@@ -148,6 +148,25 @@ def test_partly_mapped_vmap_matches_a_loop(case, device, rng, row):
         assert kernel_calls(mapped, *args) == expected_calls(case)
 
 
+def test_batch_axes_of_size_1_broadcast_without_a_copy(case, device, rng):
+    """Every second operand is shared along the first axis, and the others along the second."""
+    whole = case.batch(rng, 4, 2)
+    if len(whole) == 1 or not case.broadcasts:
+        return
+    is_key = [x.dtype == np.uint32 for x in whole]
+    args = [x if is_key[i] else x[:, :1] if i % 2 else x[:1] for i, x in enumerate(whole)]
+    got, gradients = compiled(case.call)(*args)
+    copies = [np.broadcast_to(x, like.shape) for x, like in zip(args, whole, strict=True)]
+    expected, of_copies = compiled(case.call)(*copies)
+    assert_close(got, expected)
+    for gradient, of_copy in zip(gradients, of_copies, strict=True):
+        shared = tuple(axis for axis in (0, 1) if gradient.shape[axis] == 1)
+        assert_close(gradient, np.asarray(of_copy).sum(shared, keepdims=True))
+    if expected_calls(case):
+        text = jax.jit(case.call).lower(*args).as_text()
+        assert re.search(r"custom_call @jax_ops_.* : \(.*tensor<(1x2|4x1)x", text)
+
+
 def test_inside_control_flow(device, row):
     trials.control_flow(row())
 

@@ -138,36 +138,6 @@ class Checks:
         if x.shape != expected:
             self.fail(ValueError, name, f"have shape {expected} to match {reason}", x.shape, hint)
 
-    def shape_or_shared(
-        self, name: str, x: Array, batch: tuple[int, ...], core: tuple[int, ...], reason: str = "", hint: str = ""
-    ) -> None:
-        """For an operand that may leave out the batch axes."""
-        if x.shape not in (core, (*batch, *core)):
-            forms = f"{core} or {(*batch, *core)}" if batch else str(core)
-            self.fail(ValueError, name, f"have shape {forms}{' to match ' if reason else ''}{reason}", x.shape, hint)
-
-    def mask(self, name: str, x: Array, expected: tuple[int, ...], reason: str) -> None:
-        self.shape(name, x, expected, reason)
-        if x.dtype != bool:
-            self.fail(TypeError, name, "have dtype bool", x.dtype)
-
-    def vector(
-        self, name: str, x: Array, dtype: np.dtype[Any], batch: tuple[int, ...], length: int, hint: str = ""
-    ) -> Array:
-        """A few numbers, such as an image size: one set for all, or one for each batch item."""
-        self.float_dtype(**{name: x})
-        self.shape_or_shared(name, x, batch, (length,), hint=hint)
-        return x.astype(dtype)
-
-    def scalar(self, name: str, x: Array, dtype: np.dtype[Any], batch: tuple[int, ...]) -> Array:
-        """A threshold or scale: one for all, or one for each batch item."""
-        self.float_dtype(**{name: x})
-        if x.shape not in ((), batch):
-            self.fail(
-                ValueError, name, "be a scalar" + (f" or have shape {batch}" if batch else ""), f"shape {x.shape}"
-            )
-        return x.astype(dtype)
-
     def key_words(self, name: str, key: Array) -> Array:
         """Typed or raw JAX keys, as uint32 with each key's words on the last axis."""
         words = jax.random.key_data(key) if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else key

@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_ops.core import library
+from jax_ops.core.batch_shape import BatchShape
 from jax_ops.core.checks import Checks
 from jax_ops.core.jit import jit
 from jax_ops.core.limits import MAX_CHANNELS
@@ -184,7 +185,8 @@ def _resnet_unit(
 ) -> tuple[Array, list[dict[str, Array]]]:
     library.check_dtype("resnet_unit", "x", x.dtype, " Convert it with .astype(jnp.float32).")
     dtype = library.computed_in(x.dtype)
-    momentum, epsilon = _check.scalar("momentum", momentum, dtype, ()), _check.scalar("epsilon", epsilon, dtype, ())
+    no_batch = BatchShape(_check, x, x.ndim)
+    momentum, epsilon = no_batch.scalar("momentum", momentum, dtype), no_batch.scalar("epsilon", epsilon, dtype)
     convolved = _convolve("x", x, "main", main, window)
     images, height, width, channels = convolved.shape
     _check.count("the number of pixels in an image", height, width)

@@ -9,6 +9,7 @@ from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike
 
 from jax_ops.core import library
+from jax_ops.core.batch_shape import BatchShape
 from jax_ops.core.checks import Checks, as_int32
 from jax_ops.core.jit import jit
 from jax_ops.core.limits import MAX_CHANNELS
@@ -48,14 +49,14 @@ def _row_conv(x: Array, kernel: Array, lengths: Array | None) -> Array:
         _check.fail(ValueError, "x", "have shape [..., T, D]", x.shape)
     if kernel.ndim < 2:
         _check.fail(ValueError, "kernel", "have shape [K, D]", kernel.shape)
-    batch, (steps, channels), taps = x.shape[:-2], x.shape[-2:], kernel.shape[-2]
-    _check.shape_or_shared("kernel", kernel, batch, (taps, channels), f"x {x.shape}")
+    batch, (steps, channels), taps = BatchShape(_check, x, 2), x.shape[-2:], kernel.shape[-2]
+    batch.array("kernel", kernel, (taps, channels), f"x {x.shape}", adds_axes=True)
     _check.count("the number of steps and taps", steps + taps)
     _check.count("the number of channels", channels, limit=MAX_CHANNELS)
     dtype = jnp.result_type(x, kernel)
     library.check_dtype("row_conv", "x and kernel, once promoted,", dtype)
     if lengths is not None:
-        _check.shape_or_shared("lengths", lengths, batch, (), f"x {x.shape}")
+        batch.array("lengths", lengths, (), f"x {x.shape}")
         lengths = as_int32(lengths)
     wide = library.computed_in(dtype)
     x = x.astype(wide if jax.typeof(x).weak_type else dtype)  # a weak array need not fit in the kernel's dtype

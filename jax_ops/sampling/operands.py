@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_ops.core import library
+from jax_ops.core.batch_shape import BatchShape
 from jax_ops.core.checks import Checks, as_int32
 from jax_ops.core.limits import MAX_CHANNELS
 from jax_ops.sampling.primitives import Geometry, Terms
@@ -37,19 +38,18 @@ def region_terms(
     *,
     region_rank: int,
     geometry: Geometry,
-) -> Terms:
+) -> tuple[BatchShape, Terms]:
     """The operands as `RegionPrimitives.pool` takes them. The caller has checked the last `region_rank` axes."""
     check.float_dtype(**{name: regions})
-    *leading, count = regions.shape[:-region_rank]
-    batch, reason = tuple(leading), f"{name} {regions.shape}"
+    batch, reason = BatchShape(check, regions, region_rank + 1), f"{name} {regions.shape}"
     layout = LAYOUTS[geometry.channels_first]
     levels = {label: _floating(check, label, x) for label, x in levels.items()}
 
     core = [*([] if image_index is None else ["B"]), *layout[1:]]
     for label, x in levels.items():
-        if x.ndim != len(batch) + len(core) or x.shape[: len(batch)] != batch:
-            form = ", ".join([*map(str, batch), *core])
-            stacked = image_index is None and x.ndim == len(batch) + 4
+        if x.ndim < len(core) or not batch.includes(x, x.shape[-len(core) :]):
+            form = ", ".join([*map(str, batch.shape), *core])
+            stacked = image_index is None and x.ndim == len(batch.shape) + 4
             hint = f"To pool from a stack of images, pass image_index or give the {name} its axis too." * stacked
             check.fail(ValueError, label, f"have shape ({form}) to match {reason}", x.shape, hint)
 
@@ -65,11 +65,11 @@ def region_terms(
     check.count("the number of channels", sizes[0]["C"], limit=MAX_CHANNELS)
 
     if image_index is not None:
-        check.shape("image_index", image_index, (*batch, count), reason)
+        batch.array("image_index", image_index, (regions.shape[-region_rank - 1],), reason)
         image_index = as_int32(image_index)
     dtype = check.float_dtype(features=maps[0])
-    scale = check.scalar("spatial_scale", scale, dtype, batch)
-    return {"map": maps, "regions": regions.astype(dtype), "scale": scale, "image_index": image_index}
+    scale = batch.scalar("spatial_scale", scale, dtype)
+    return batch, {"map": maps, "regions": regions.astype(dtype), "scale": scale, "image_index": image_index}
 
 
 def _floating(check: Checks, label: str, x: Array) -> Array:

@@ -39,6 +39,7 @@ SPEC = OpSpec(
             lambda x, key: jo.cast(x, jnp.bfloat16, rounding="stochastic", key=key),
             lambda rng, n: (normal(rng, n, 3), raw_keys(rng)),
             smooth=False,
+            broadcasts=False,
             dtypes=("bfloat16",),
         ),
     ],

@@ -131,8 +131,8 @@ def test_dtypes_are_promoted():
     [
         ({"x": np.ones(4)}, ValueError, r"x must have shape \[..., T, D\]"),
         ({"kernel": np.ones(3)}, ValueError, r"kernel must have shape \[K, D\]"),
-        ({"kernel": np.ones((3, 2))}, ValueError, r"kernel must have shape \(3, 3\) or"),
-        ({"lengths": [1, 2, 3]}, ValueError, r"lengths must have shape \(\) or \(2,\)"),
+        ({"kernel": np.ones((3, 2))}, ValueError, r"kernel must have shape \(2, 3, 3\) to match x"),
+        ({"lengths": [1, 2, 3]}, ValueError, r"lengths must have shape \(2,\) to match x"),
         ({"lengths": [1.0, 2.0]}, TypeError, "lengths must have an integer dtype"),
         ({"x": np.ones((2, 4, 3), np.complex64)}, TypeError, "x and kernel, once promoted, must have one of"),
     ],

@@ -12,6 +12,7 @@ SPEC = OpSpec(
             "overlapping",
             lambda x, updates: jo.as_strided_add(x, updates, *overlapping(x)),
             lambda rng, n: (normal(rng, n, 4), normal(rng, n, 3, 2)),
+            broadcasts=False,
             any_shape=True,
         )
     ],

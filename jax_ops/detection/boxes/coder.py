@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jax_ops.core.batch_shape import BatchShape
 from jax_ops.core.checks import Checks
 from jax_ops.core.jit import jit
 from jax_ops.detection.boxes.scaling import unit_scale
@@ -29,7 +30,7 @@ def encode_boxes(
 
     Args:
         boxes: `[..., N, 4]`, as `(x1, y1, x2, y2)`.
-        anchors: `[N, 4]` or `[..., N, 4]`.
+        anchors: `[N, 4]` or `[..., N, 4]`. The axis `N` broadcasts too, so one anchor can serve several rows.
         weights: The factors of the four deltas.
         pixel_offset: Whether a box's width is `x2 - x1 + 1`.
 
@@ -61,7 +62,7 @@ def decode_boxes(
 
     Args:
         deltas: `[..., N, 4]`, as `(dx, dy, dw, dh)`.
-        anchors: `[N, 4]` or `[..., N, 4]`.
+        anchors: `[N, 4]` or `[..., N, 4]`. The axis `N` broadcasts too, so one anchor can serve several rows.
         weights: The divisors of the four deltas.
         max_log_scale: The most that `dw` and `dh` count for, once divided. The default, `log(1000 / 16)`, lets a side
             grow 62.5 times. `None` sets no limit.
@@ -107,13 +108,17 @@ def clip_boxes(boxes: ArrayLike, image_size: Numbers, *, pixel_offset: bool = Fa
     return _clip_boxes(*arrays, check.flag("pixel_offset", pixel_offset))
 
 
-def _rows_and_anchors(check: Checks, name: str, rows: Array, anchors: Array, weights: Array) -> list[Array]:
+def _rows_and_anchors(
+    check: Checks, name: str, rows: Array, anchors: Array, weights: Array
+) -> tuple[BatchShape, list[Array]]:
     """The three operands, brought to one dtype and rank."""
     check.boxes(name, rows)
-    check.shape_or_shared("anchors", anchors, rows.shape[:-2], rows.shape[-2:], f"{name} {rows.shape}")
+    batch = BatchShape(check, rows, 2)
+    count = anchors.shape[-2] if anchors.ndim > 1 and 1 in (rows.shape[-2], anchors.shape[-2]) else rows.shape[-2]
+    batch.array("anchors", anchors, (count, 4), f"{name} {rows.shape}", adds_axes=True)
     dtype = check.float_dtype(**{name: rows}, anchors=anchors)
-    weights = check.vector("weights", weights, dtype, rows.shape[:-2], 4)[..., None, :]
-    return [jax.lax.broadcast_to_rank(x.astype(dtype), rows.ndim) for x in (rows, anchors, weights)]
+    weights = batch.vector("weights", weights, dtype, 4)[..., None, :]
+    return batch, [jax.lax.broadcast_to_rank(x.astype(dtype), len(batch.shape) + 2) for x in (rows, anchors, weights)]
 
 
 def _centre_and_size(boxes: Array, pixel_offset: bool) -> tuple[Array, Array]:
@@ -123,7 +128,7 @@ def _centre_and_size(boxes: Array, pixel_offset: bool) -> tuple[Array, Array]:
 
 @jit(static_argnames="pixel_offset")
 def _encode_boxes(boxes: Array, anchors: Array, weights: Array, pixel_offset: bool) -> Array:
-    boxes, anchors, weights = _rows_and_anchors(_check_encode, "boxes", boxes, anchors, weights)
+    _, (boxes, anchors, weights) = _rows_and_anchors(_check_encode, "boxes", boxes, anchors, weights)
     (centre, size), (origin, unit) = _centre_and_size(boxes, pixel_offset), _centre_and_size(anchors, pixel_offset)
     # Empty rows are replaced before any division, or their NaNs would reach the gradient.
     empty = ((size <= 0) | (unit <= 0)).any(-1, keepdims=True)
@@ -137,10 +142,10 @@ def _encode_boxes(boxes: Array, anchors: Array, weights: Array, pixel_offset: bo
 def _decode_boxes(
     deltas: Array, anchors: Array, weights: Array, max_log_scale: Array | None, pixel_offset: bool
 ) -> Array:
-    deltas, anchors, weights = _rows_and_anchors(_check_decode, "deltas", deltas, anchors, weights)
+    batch, (deltas, anchors, weights) = _rows_and_anchors(_check_decode, "deltas", deltas, anchors, weights)
     shift, log_scale = jnp.split(deltas / weights, 2, axis=-1)
     if max_log_scale is not None:
-        limit = _check_decode.scalar("max_log_scale", max_log_scale, deltas.dtype, deltas.shape[:-2])
+        limit = batch.scalar("max_log_scale", max_log_scale, deltas.dtype)
         log_scale = _at_most(log_scale, limit[..., None, None])
     origin, unit = _centre_and_size(anchors, pixel_offset)
     centre, size = shift * unit + origin, fixed_if_infinite(lambda x: jnp.exp(x) * unit, log_scale)
@@ -151,7 +156,7 @@ def _decode_boxes(
 def _clip_boxes(boxes: Array, image_size: Array, pixel_offset: bool) -> Array:
     _check_clip.boxes("boxes", boxes)
     dtype = _check_clip.float_dtype(boxes=boxes)
-    height, width = jnp.unstack(_check_clip.vector("image_size", image_size, dtype, boxes.shape[:-2], 2), axis=-1)
+    height, width = jnp.unstack(BatchShape(_check_clip, boxes, 2).vector("image_size", image_size, dtype, 2), axis=-1)
     edges = jnp.stack([width, height, width, height], -1)[..., None, :] - int(pixel_offset)
     inside = _at_most(boxes.astype(dtype), edges)
     return jnp.where(inside < 0, 0, inside)

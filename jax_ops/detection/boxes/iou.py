@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike
 
+from jax_ops.core.batch_shape import BatchShape
 from jax_ops.core.checks import Checks
 from jax_ops.core.jit import jit
 from jax_ops.core.primitive import Op, differentiate
@@ -29,9 +30,9 @@ def box_iou(
 
     Args:
         a: `[..., N, 4]`, as `(x1, y1, x2, y2)`.
-        b: `[..., M, 4]`. Either set may leave out the batch axes, to be shared by the whole batch.
+        b: `[..., M, 4]`. The batch axes of the two broadcast.
         kind: `"iou"`, `"giou"`, `"diou"` or `"ciou"`. CIoU's weight `alpha` is a constant under differentiation.
-        all_pairs: If false, compares row with row, as a loss does. `M` must then equal `N`.
+        all_pairs: If false, compares row with row, as a loss does. `M` and `N` must then broadcast.
         pixel_offset: Whether a box's width is `x2 - x1 + 1`.
 
     Returns:
@@ -55,13 +56,12 @@ def _box_iou(a: Array, b: Array, *, kind: str, all_pairs: bool, pixel_offset: bo
     for name, boxes in (("a", a), ("b", b)):
         _check.boxes(name, boxes, min_rank=2 if all_pairs else 1)
     dtype = _check.float_dtype(a=a, b=b)
-    batch = a.shape[:-2] if a.ndim > 2 and b.ndim > 2 else b.shape[:-2]
     if not all_pairs:
-        _check.shape("b", b, (*batch, *a.shape[-2:]), f"a {a.shape} row by row")
+        BatchShape(_check, a, 1).array("b", b, (4,), f"a {a.shape} row by row", adds_axes=True)
         a, b = (jax.lax.broadcast_to_rank(x.astype(dtype), max(a.ndim, b.ndim)) for x in (a, b))
         return _overlap(a, b, kind, pixel_offset)
 
-    _check.shape("b", b, (*batch, *b.shape[-2:]), f"the batch axes of a {a.shape}")
+    BatchShape(_check, a, 2).array("b", b, b.shape[-2:], f"the batch axes of a {a.shape}", adds_axes=True)
     for name, boxes in (("a", a), ("b", b)):
         _check.count(f"the number of boxes in {name}", boxes.shape[-2])
     return _box_iou_op(a.astype(dtype), b.astype(dtype), kind=kind, pixel_offset=pixel_offset)[0]

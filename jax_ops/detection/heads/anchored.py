@@ -157,14 +157,14 @@ def _shared_arrays(
     ]
 
 
-def _shared_operands(check: Checks, head: Head, arrays: Sequence[Any]) -> list[Any]:
+def _shared_operands(head: Head, arrays: Sequence[Any]) -> list[Any]:
     iou_threshold, eta, image_size, weights, max_log_scale = arrays
     return [
-        check.scalar("iou_threshold", iou_threshold, head.dtype, head.batch),
-        check.scalar("eta", eta, head.dtype, head.batch),
-        check.vector("image_size", image_size, head.dtype, head.batch, 2),
-        check.vector("weights", weights, head.dtype, head.batch, 4),
-        None if max_log_scale is None else check.scalar("max_log_scale", max_log_scale, head.dtype, head.batch),
+        head.batch.scalar("iou_threshold", iou_threshold, head.dtype),
+        head.batch.scalar("eta", eta, head.dtype),
+        head.batch.vector("image_size", image_size, head.dtype, 2),
+        head.batch.vector("weights", weights, head.dtype, 4),
+        None if max_log_scale is None else head.batch.scalar("max_log_scale", max_log_scale, head.dtype),
     ]
 
 
@@ -178,17 +178,14 @@ def _detect(op: Op, head: Head, rest: Sequence[Array | None], top_k: int | None,
 def _retinanet(
     levels: dict[str, Any], arrays: Sequence[Any], image_scale: Array, score_threshold: Array | None, **options: Any
 ) -> Detections:
-    check = _check_retinanet
-    head = Head.of(check, **levels, has_classes=True)
-    shared = _shared_operands(check, head, arrays)
-    image_scale = check.scalar("image_scale", image_scale, head.dtype, head.batch)
+    head = Head.of(_check_retinanet, **levels, has_classes=True)
+    shared = _shared_operands(head, arrays)
+    image_scale = head.batch.scalar("image_scale", image_scale, head.dtype)
     if score_threshold is not None:
-        if score_threshold.shape in ((), (1,), (*head.batch, 1)):
+        if score_threshold.shape[-1:] in ((), (1,)):
             score_threshold = jnp.repeat(jnp.atleast_1d(score_threshold), len(head.scores), axis=-1)
         hint = "It is one value, or one for each level."
-        score_threshold = check.vector(
-            "score_threshold", score_threshold, head.dtype, head.batch, len(head.scores), hint
-        )
+        score_threshold = head.batch.vector("score_threshold", score_threshold, head.dtype, len(head.scores), hint)
     found = _detect(_retinanet_op, head, [*shared, image_scale, score_threshold], **options)
 
     def gather(found: Detections, scores: Any, deltas: Any, anchors: Any, *rest: Any) -> tuple[Array, Array]:
@@ -210,9 +207,8 @@ def _retinanet(
 
 @jit(static_argnames=("top_k", "max_output", "pixel_offset"))
 def _proposals(levels: dict[str, Any], arrays: Sequence[Any], min_size: Array, **options: Any) -> Detections:
-    check = _check_proposals
-    head = Head.of(check, **levels, has_classes=False)
-    rest = [*_shared_operands(check, head, arrays), check.scalar("min_size", min_size, head.dtype, head.batch)]
+    head = Head.of(_check_proposals, **levels, has_classes=False)
+    rest = [*_shared_operands(head, arrays), head.batch.scalar("min_size", min_size, head.dtype)]
     return _detect(_proposals_op, head, rest, **options)
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jax_ops.core.batch_shape import BatchShape
 from jax_ops.core.checks import Checks
 from jax_ops.detection.heads.detections import read_in_place
 
@@ -34,7 +35,7 @@ class Head:
     deltas: list[Array]
     scores: list[Array]
     anchors: list[Array]
-    batch: tuple[int, ...]
+    batch: BatchShape
     pairs: list[int]  # the number of scores on each level of an image
     dtype: np.dtype[Any]  # of the arithmetic
 
@@ -43,7 +44,8 @@ class Head:
         """Checks the result of `as_levels`."""
         given = {"deltas": deltas, "scores": scores, "anchors": anchors}
         deltas, scores, anchors = _lists(check, given, {"deltas": -2, "scores": -1 - has_classes, "anchors": -2})
-        batch, row = deltas[0].shape[:-2], tuple(map(check.static, scores[0].shape[-1:])) if has_classes else ()
+        batch = BatchShape(check, deltas[0], 2)
+        row = tuple(map(check.static, scores[0].shape[-1:])) if has_classes else ()
         named: dict[str, Array] = {}
         pairs = []
         for i, level in enumerate(zip(deltas, scores, anchors, strict=True)):
@@ -51,12 +53,10 @@ class Head:
             named |= dict(zip((d, s, a), level, strict=True))
             check.boxes(d, named[d], "[..., A, 4]")
             n = check.static(named[d].shape[-2])
-            check.shape(d, named[d], (*batch, n, 4), f"the batch axes of the first level {deltas[0].shape}")
+            batch.array(d, named[d], (n, 4), f"the batch axes of the first level {deltas[0].shape}")
             reason = f"{d} {named[d].shape}"
-            check.shape(
-                s, named[s], (*batch, n, *row), reason + " and the first level's classes" * (has_classes and i > 0)
-            )
-            check.shape_or_shared(a, named[a], batch, (n, 4), reason)
+            batch.array(s, named[s], (n, *row), reason + " and the first level's classes" * (has_classes and i > 0))
+            batch.array(a, named[a], (n, 4), reason)
             pairs.append(n * math.prod(row))
         check.count("the number of scores in an image", sum(pairs))
 

@@ -7,6 +7,7 @@ import jax
 from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike
 
+from jax_ops.core.batch_shape import BatchShape
 from jax_ops.core.batched import leaving_out
 from jax_ops.core.checks import Checks
 from jax_ops.core.jit import jit
@@ -104,27 +105,27 @@ def _multiclass_nms(
 ) -> Detections:
     if scores.ndim < 2:
         _check.fail(ValueError, "scores", "have shape [..., N, C]", scores.shape, "For one score a box, use nms.")
-    batch, (n, classes) = scores.shape[:-2], map(_check.static, scores.shape[-2:])
-    if boxes.shape not in ((*batch, n, 4), (*batch, n, classes, 4), (*batch, n, 1, 4)):
-        forms = f"{(*batch, n, 4)} or {(*batch, n, classes, 4)}"
+    batch, (n, classes) = BatchShape(_check, scores, 2), map(_check.static, scores.shape[-2:])
+    cores = [(n, classes, 4), (n, 1, 4)] if boxes.ndim > scores.ndim else [(n, 4)]
+    if not any(batch.includes(boxes, core) for core in cores):
+        forms = f"{(*batch.shape, n, 4)} or {(*batch.shape, n, classes, 4)}"
         _check.fail(ValueError, "boxes", f"have shape {forms} to match scores {scores.shape}", boxes.shape)
     _check.count("the number of scores in an image", n, classes)
-    if valid is not None:
-        _check.mask("valid", valid, (*batch, n), f"scores {scores.shape}")
+    batch.mask("valid", valid, (n,), f"scores {scores.shape}")
     if background_class is not None and not 0 <= background_class < classes:
         hint = "Pass None if there is no background class."
         _check.fail(ValueError, "background_class", f"be one of the {classes} classes, from 0", background_class, hint)
     dtype = _check.float_dtype(boxes=boxes, scores=scores)
     boxes, scores = (detections.read_in_place(x, dtype) for x in (boxes, scores))
     if score_threshold is not None:
-        score_threshold = _check.scalar("score_threshold", score_threshold, dtype, batch)[..., None]
+        score_threshold = batch.scalar("score_threshold", score_threshold, dtype)[..., None]
 
     per_class = boxes.ndim > scores.ndim and boxes.shape[-2] != 1
     operands = (
         scores,
-        boxes.reshape(*batch, n * (classes if per_class else 1), 4),
-        _check.scalar("iou_threshold", iou_threshold, dtype, batch),
-        _check.scalar("eta", eta, dtype, batch),
+        boxes.reshape(*boxes.shape[: -len(cores[0])], n * (classes if per_class else 1), 4),
+        batch.scalar("iou_threshold", iou_threshold, dtype),
+        batch.scalar("eta", eta, dtype),
         score_threshold,
         valid,
     )

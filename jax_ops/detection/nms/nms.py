@@ -5,6 +5,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike
 
+from jax_ops.core.batch_shape import BatchShape
 from jax_ops.core.batched import leaving_out
 from jax_ops.core.checks import Checks
 from jax_ops.core.jit import jit
@@ -97,23 +98,22 @@ def _nms(
     pixel_offset: bool,
 ) -> Selection:
     _check.boxes("boxes", boxes)
-    batch, n = boxes.shape[:-2], boxes.shape[-2]
+    batch, n = BatchShape(_check, boxes, 2), boxes.shape[-2]
     _check.count("the number of boxes", n)
-    per_class = scores.shape[:-1] == (*batch, n)
+    per_class = scores.shape[:-1] == boxes.shape[:-1]
     for name, x in (("scores", scores), ("labels", labels)):
         if x is not None:
             hint = "For a score per class, use multiclass_nms." if per_class else ""
-            _check.shape(name, x, (*batch, n), f"boxes {boxes.shape}", hint)
-    if valid is not None:
-        _check.mask("valid", valid, (*batch, n), f"boxes {boxes.shape}")
+            batch.array(name, x, (n,), f"boxes {boxes.shape}", hint)
+    batch.mask("valid", valid, (n,), f"boxes {boxes.shape}")
     dtype = _check.float_dtype(boxes=boxes, scores=scores)
     read_in_place = (jnp.float16, jnp.bfloat16) if dtype == np.float32 else ()
 
     indices, count = _nms_op(
         *(x if x.dtype in read_in_place else x.astype(dtype) for x in (boxes, scores)),
-        _check.scalar("iou_threshold", iou_threshold, dtype, batch),
-        _check.scalar("eta", eta, dtype, batch),
-        None if score_threshold is None else _check.scalar("score_threshold", score_threshold, dtype, batch),
+        batch.scalar("iou_threshold", iou_threshold, dtype),
+        batch.scalar("eta", eta, dtype),
+        None if score_threshold is None else batch.scalar("score_threshold", score_threshold, dtype),
         # Unsigned labels wrap, which keeps them distinct.
         None if labels is None else labels.astype(jnp.int64 if labels.dtype.itemsize == 8 else jnp.int32),
         valid,

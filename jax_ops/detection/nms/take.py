@@ -13,6 +13,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.typing import ArrayLike
 
 from jax_ops.core import compat
+from jax_ops.core.batch_shape import BatchShape
 from jax_ops.core.checks import Checks, as_int32
 from jax_ops.core.jit import jit
 
@@ -28,7 +29,8 @@ def take_valid(x: ArrayLike, indices: ArrayLike, *, fill: ArrayLike = 0) -> Arra
     Rows that are not taken get a gradient of exactly 0. A row taken several times sums its gradient in a fixed order.
 
     Args:
-        x: `[..., N, *rest]`, of any dtype.
+        x: `[..., N, *rest]`, of any dtype. With fewer axes than `indices`, it is one table `[N, *rest]` for the whole
+            batch. Otherwise it starts with every batch axis, and those broadcast.
         indices: Integers `[..., K]`; their leading axes are the batch axes. Any outside `0 .. N-1` is padding.
         fill: A scalar, or a row that broadcasts to `rest`. It is converted to the dtype of `x`, and an integer that
             is too large for that is refused.
@@ -55,18 +57,21 @@ def _as_fill(fill: Any, x: Any) -> Any:
 def _take_valid(x: Array, indices: Array, fill: Array) -> Array:
     if indices.ndim == 0:
         _check.fail(ValueError, "indices", "have shape [..., K]", indices.shape)
-    batch = indices.shape[:-1]
-    if x.ndim < indices.ndim or x.shape[: len(batch)] != batch:
-        form = ", ".join([*map(str, batch), "N", "..."])
-        _check.fail(ValueError, "x", f"have shape ({form}) to match indices {indices.shape}", x.shape)
-    n, rest = x.shape[len(batch)], x.shape[indices.ndim :]
+    batch, axis = BatchShape(_check, indices, 1), indices.ndim - 1
+    if 0 < x.ndim <= axis:
+        x = jax.lax.expand_dims(x, range(axis))
+    if x.ndim == 0 or not batch.includes(x, x.shape[axis:]):
+        form = ", ".join([*map(str, batch.shape), "N", "..."])
+        hint = f"To share one table with the whole batch, pass x[{', '.join(['None'] * axis)}]." * (axis * x.ndim > 0)
+        _check.fail(ValueError, "x", f"have shape ({form}) to match indices {indices.shape}", x.shape, hint)
+    n, rest = x.shape[axis], x.shape[indices.ndim :]
     _check.count("the number of rows", n, limit=2**31 - 1)
     if fill.ndim > len(rest) or any(a not in (1, b) for a, b in zip(fill.shape[::-1], rest[::-1], strict=False)):
         _check.fail(ValueError, "fill", f"be a scalar or broadcast to a row's shape {rest}", f"shape {fill.shape}")
 
     indices = as_int32(indices)
     valid = (indices >= 0) & (indices < n)
-    rows = _gather(_with_a_row(x, len(batch)), jnp.where(valid, indices, 0))
+    rows = _gather(_with_a_row(x, axis), jnp.where(valid, indices, 0))
     fill = jnp.broadcast_to(fill, rows.shape).astype(x.dtype)  # in this order, its gradient is summed in its own dtype
     return jnp.where(_over_rows(valid, rows), rows, fill)
 

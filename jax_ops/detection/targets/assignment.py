@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike
 
+from jax_ops.core.batch_shape import BatchShape
 from jax_ops.core.checks import Checks
 from jax_ops.core.jit import jit
 from jax_ops.core.plain import for_each_item
@@ -83,17 +84,11 @@ def _linear_sum_assignment(
     _check.float_dtype(cost=cost)
     if cost.ndim < 2:
         _check.fail(ValueError, "cost", "have shape [..., N, M]", cost.shape)
-    batch, reason = cost.shape[:-2], f"cost {cost.shape}"
+    batch, reason = BatchShape(_check, cost, 2), f"cost {cost.shape}"
     sides = ("rows", "row_valid", row_valid, cost.shape[-2]), ("columns", "col_valid", col_valid, cost.shape[-1])
     for side, name, mask, size in sides:
         _check.count(f"the number of {side}", size)
-        if mask is None:
-            continue
-        _check.mask(name, mask, (*mask.shape[:-1], size), reason)
-        try:
-            batch = jnp.broadcast_shapes(batch, mask.shape[:-1])
-        except ValueError:
-            _check.fail(ValueError, name, f"have batch axes that broadcast with {batch}", mask.shape)
+        batch.mask(name, mask, (size,), reason, adds_axes=True)
     return Assignment(*_assignment_op(cost.astype(_kernel_dtype(cost.dtype)), row_valid, col_valid, maximize=maximize))
 
 

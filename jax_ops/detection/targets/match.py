@@ -6,6 +6,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike
 
+from jax_ops.core.batch_shape import BatchShape
 from jax_ops.core.checks import Checks
 from jax_ops.core.jit import jit
 from jax_ops.core.primitive import Op
@@ -91,38 +92,34 @@ def _match_boxes(
     gt_valid: Array | None,
     **options: Any,
 ) -> Matches:
-    operands = match_operands(_check, "boxes", boxes, gt_boxes, positive_iou, negative_iou, gt_valid=gt_valid)
-    if valid is not None:
-        _check.shape_or_shared("valid", valid, gt_boxes.shape[:-2], boxes.shape[-2:-1], f"boxes {boxes.shape}")
-        _check.mask("valid", valid, valid.shape, "")
+    batch = match_batch(_check, "boxes", boxes, gt_boxes, gt_valid=gt_valid)
+    batch.mask("valid", valid, boxes.shape[-2:-1], f"boxes {boxes.shape}")
+    operands = match_operands(_check, batch, "boxes", boxes, gt_boxes, positive_iou, negative_iou)
     return Matches(*_match_op(*operands, valid, gt_valid, None, None, None, **options))
 
 
-def match_operands(
-    check: Checks,
-    name: str,
-    boxes: Array,
-    gt_boxes: Array,
-    positive_iou: Array,
-    negative_iou: Array,
-    **gt_masks: Array | None,
-) -> list[Array]:
-    """Checks all of these, and returns the boxes and thresholds as the kernel takes them."""
+def match_batch(check: Checks, name: str, boxes: Array, gt_boxes: Array, **gt_masks: Array | None) -> BatchShape:
     check.boxes(name, boxes, "[A, 4] or [..., A, 4]")
     check.boxes("gt_boxes", gt_boxes, "[..., G, 4]")
-    batch, reason = gt_boxes.shape[:-2], f"gt_boxes {gt_boxes.shape}"
-    check.shape_or_shared(name, boxes, batch, boxes.shape[-2:], reason)
+    batch, reason = BatchShape(check, gt_boxes, 2), f"gt_boxes {gt_boxes.shape}"
+    batch.array(name, boxes, boxes.shape[-2:], reason, adds_axes=True)
     check.count(f"the number of {name}", boxes.shape[-2])
     check.count("the number of ground truths", gt_boxes.shape[-2])
     for mask_name, mask in gt_masks.items():
-        if mask is not None:
-            check.mask(mask_name, mask, gt_boxes.shape[:-1], reason)
+        batch.mask(mask_name, mask, gt_boxes.shape[-2:-1], reason)
+    return batch
+
+
+def match_operands(
+    check: Checks, batch: BatchShape, name: str, boxes: Array, gt_boxes: Array, positive_iou: Array, negative_iou: Array
+) -> list[Array]:
+    """The boxes and thresholds as the kernel takes them."""
     dtype = check.float_dtype(**{name: boxes}, gt_boxes=gt_boxes)
     return [
         boxes.astype(dtype),
         gt_boxes.astype(dtype),
-        check.scalar("positive_iou", positive_iou, dtype, batch),
-        check.scalar("negative_iou", negative_iou, dtype, batch),
+        batch.scalar("positive_iou", positive_iou, dtype),
+        batch.scalar("negative_iou", negative_iou, dtype),
     ]
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jax_ops.core.batch_shape import BatchShape
 from jax_ops.core.batched import leaving_out
 from jax_ops.core.checks import Checks
 from jax_ops.core.jit import jit
@@ -17,7 +18,7 @@ from jax_ops.detection.boxes.coder import Numbers, encode_boxes
 from jax_ops.detection.heads.levels import as_levels
 from jax_ops.detection.nms.take import take_distinct, take_valid
 from jax_ops.detection.targets import match_plain, sample_plain
-from jax_ops.detection.targets.match import MATCH_RANKS, match_operands, match_scratch_bytes
+from jax_ops.detection.targets.match import MATCH_RANKS, match_batch, match_operands, match_scratch_bytes
 from jax_ops.detection.targets.sample import SAMPLE_RANKS, Samples, as_fraction, sample_operands, sample_shapes
 
 _check = Checks("rpn_target_assign")
@@ -127,18 +128,14 @@ def _rpn_target_assign(
     pixel_offset: bool,
 ) -> AnchorSamples:
     if isinstance(anchors, list):
-        for i, level in enumerate(anchors):
-            _check.boxes(f"anchors[{i}]", level, "[..., A, 4]")
-            _check.shape(f"anchors[{i}]", level, (*anchors[0].shape[:-2], *level.shape[-2:]), "the first level's batch")
-        anchors = jnp.concatenate(anchors, -2)
-    matching = match_operands(_check, "anchors", anchors, gt_boxes, *ious, gt_valid=gt_valid, is_crowd=is_crowd)
-    anchors, gt_boxes = matching[:2]
-    batch, dtype = gt_boxes.shape[:-2], gt_boxes.dtype
-    image_size = _check.vector("image_size", image_size, dtype, batch, 2)
-    weights = _check.vector("weights", weights, dtype, batch, 4)
-    limits = (
-        [None] * 2 if straddle is None else [image_size, _check.scalar("straddle_threshold", straddle, dtype, batch)]
-    )
+        anchors = _joined(anchors)
+    batch = match_batch(_check, "anchors", anchors, gt_boxes, gt_valid=gt_valid, is_crowd=is_crowd)
+    matching = match_operands(_check, batch, "anchors", anchors, gt_boxes, *ious)
+    anchors, gt_boxes = (jax.lax.broadcast_to_rank(x, len(batch.shape) + 2) for x in matching[:2])
+    dtype = gt_boxes.dtype
+    image_size = batch.vector("image_size", image_size, dtype, 2)
+    weights = batch.vector("weights", weights, dtype, 4)
+    limits = [None] * 2 if straddle is None else [image_size, batch.scalar("straddle_threshold", straddle, dtype)]
     results = _rpn_op(
         *(*matching, None, gt_valid, is_crowd, *limits, *sample_operands(_check, batch, fraction, key)),
         num_samples=num_samples,
@@ -150,14 +147,19 @@ def _rpn_target_assign(
     return AnchorSamples(found.indices, found.status, found.matched, box_targets, found.count)
 
 
+def _joined(levels: list[Array]) -> Array:
+    batch = BatchShape(_check, levels[0], 2)
+    for i, level in enumerate(levels):
+        _check.boxes(f"anchors[{i}]", level, "[..., A, 4]")
+        batch.array(f"anchors[{i}]", level, level.shape[-2:], "the first level's batch")
+    return jnp.concatenate([jnp.broadcast_to(level, (*batch.shape, *level.shape[-2:])) for level in levels], -2)
+
+
 def _box_targets(found: Samples, anchors: Array, gt_boxes: Array, weights: Array, pixel_offset: bool) -> Array:
     """Rows that are not positive encode a stand-in box against itself, which keeps NaN out of the gradients."""
     positive = (found.status == 1)[..., None]
     stand_in = jax.lax.broadcast_to_rank(jnp.array([0, 0, 1, 1], anchors.dtype), gt_boxes.ndim)
-    pairs = (
-        take_valid(gt_boxes, found.matched),
-        take_distinct(jax.lax.broadcast_to_rank(anchors, gt_boxes.ndim), found.indices),
-    )
+    pairs = take_valid(gt_boxes, found.matched), take_distinct(anchors, found.indices)
     deltas = encode_boxes(
         *(jnp.where(positive, x, stand_in) for x in pairs), weights=weights, pixel_offset=pixel_offset
     )

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike
 
+from jax_ops.core.batch_shape import BatchShape
 from jax_ops.core.batched import leaving_out
 from jax_ops.core.checks import Checks, as_int32
 from jax_ops.core.jit import jit
@@ -84,9 +85,10 @@ def sample_matches(
 def _sample_matches(status: Array, matched: Array, fraction: Array, key: Array | None, *, num_samples: int) -> Samples:
     if status.ndim == 0:
         _check.fail(ValueError, "matches.status", "have shape [..., A]", status.shape)
-    _check.shape("matches.matched", matched, status.shape, "matches.status")
+    batch = BatchShape(_check, status, 1)
+    batch.array("matches.matched", matched, status.shape[-1:], "matches.status")
     _check.count("the number of boxes", status.shape[-1])
-    operands = sample_operands(_check, status.shape[:-1], fraction, key)
+    operands = sample_operands(_check, batch, fraction, key)
     return Samples(*_sample_op(as_int32(status), as_int32(matched), *operands, num_samples=num_samples))
 
 
@@ -97,21 +99,22 @@ def as_fraction(check: Checks, value: ArrayLike) -> Any:
     return check.array("positive_fraction", value)
 
 
-def sample_operands(check: Checks, batch: tuple[int, ...], fraction: Array, key: Array | None) -> list[Array | None]:
+def sample_operands(check: Checks, batch: BatchShape, fraction: Array, key: Array | None) -> list[Array | None]:
     """The fraction, the keys' words, and the numbers of images that share a key.
 
-    The numbers are an operand so that they are sharded with the images.
+    The numbers are an operand so that they are sharded with the images. Call this last, once the batch is known. An
+    array of keys is never broadcast, since images would then draw the same numbers.
     """
-    fraction = check.scalar("positive_fraction", fraction, np.dtype(np.float32), batch)
+    fraction = batch.scalar("positive_fraction", fraction, np.dtype(np.float32))
     if key is None:
         return [fraction, None, None]
     words = check.key_words("key", key)
-    if words.shape[:-1] == batch:
+    if batch.includes(words, words.shape[-1:]) and words.shape[:-1] == batch.shape:
         return [fraction, words, None]
     if words.ndim > 1:
-        expected = "be one key" + (f", or keys of shape {batch}" if batch else "")
+        expected = "be one key" + (f", or keys of shape {batch.shape}" if batch.shape else "")
         check.fail(ValueError, "key", expected, f"keys of shape {words.shape[:-1]}")
-    return [fraction, words, jax.lax.iota(jnp.int32, math.prod(batch)).reshape(batch)]
+    return [fraction, words, jax.lax.iota(jnp.int32, math.prod(batch.shape)).reshape(batch.shape)]
 
 
 def sample_shapes(*_: Any, num_samples: int, **__: Any) -> list[ShapeDtypeStruct]:

@@ -130,7 +130,7 @@ def _transform(
     if quads.ndim < 3 or quads.shape[-2:] != (4, 2):
         hint = "Reshape rows of eight numbers to (4, 2)." * (quads.shape[-1:] == (8,))
         _check.fail(ValueError, "quads", "have shape [..., R, 4, 2]", quads.shape, hint)
-    terms = region_terms(
+    _, terms = region_terms(
         _check, {"features": features}, "quads", quads, scale, image_index, region_rank=2, geometry=geometry
     )
     values, mask, matrix, columns = _primitives.pool(terms, geometry, described=True)

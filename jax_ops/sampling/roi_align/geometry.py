@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from jax_ops.core.batch_shape import BatchShape
 from jax_ops.core.checks import Checks
 from jax_ops.sampling.operands import LAYOUTS, as_output_size, region_terms
 from jax_ops.sampling.primitives import Geometry, RegionPrimitives, Terms
@@ -38,7 +39,7 @@ class RoiGeometry(Geometry):
 
     def terms(
         self, check: Checks, levels: dict[str, Array], rois: Array, scale: Array, image_index: Array | None
-    ) -> Terms:
+    ) -> tuple[BatchShape, Terms]:
         indexed = "For torchvision's [R, 5], pass rois[:, 1:] and image_index=rois[:, 0].astype(int)."
         indexed += " Its channels-first features also need layout='NCHW'." * (not self.channels_first)
         check.boxes("rois", rois, "[..., R, 4]", hint=indexed if rois.shape[-1:] == (5,) else "")

@@ -101,6 +101,6 @@ def _multiscale_roi_align(
     geometry: RoiGeometry,
 ) -> Array:
     levels = {f"features[{i}]": x for i, x in enumerate(features)}
-    terms = geometry.terms(_check, levels, rois, jnp.asarray(scale), image_index)
-    size = _check.scalar("canonical_size", canonical_size, terms["regions"].dtype, rois.shape[:-2])
+    batch, terms = geometry.terms(_check, levels, rois, jnp.asarray(scale), image_index)
+    size = batch.scalar("canonical_size", canonical_size, terms["regions"].dtype)
     return primitives.pool(terms | {"second_level_area": size * size * area_factor}, geometry)[0]

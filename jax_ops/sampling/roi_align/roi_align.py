@@ -67,4 +67,5 @@ def roi_align(
 def _roi_align(
     features: Array, rois: Array, scale: Array, image_index: Array | None, *, geometry: RoiGeometry
 ) -> Array:
-    return primitives.pool(geometry.terms(_check, {"features": features}, rois, scale, image_index), geometry)[0]
+    _, terms = geometry.terms(_check, {"features": features}, rois, scale, image_index)
+    return primitives.pool(terms, geometry)[0]

@@ -131,7 +131,13 @@ def test_a_clipped_coordinate_passes_its_gradient_to_the_image_size(device):
     [
         (jo.encode_boxes, (np.zeros((1, 5)), ANCHOR), {}, ValueError, r"boxes must have shape \[..., N, 4\]"),
         (jo.encode_boxes, (ANCHOR, ANCHOR), {"weights": (1, 1)}, ValueError, r"weights must have shape \(4,\)"),
-        (jo.decode_boxes, (np.zeros((3, 4)), ANCHOR), {}, ValueError, r"anchors must have shape \(3, 4\) .* \(1, 4\)"),
+        (
+            jo.decode_boxes,
+            (np.zeros((3, 4)), np.zeros((2, 4))),
+            {},
+            ValueError,
+            r"anchors must .* \(3, 4\) .* \(2, 4\)",
+        ),
         (jo.decode_boxes, (ANCHOR * 1j, ANCHOR), {}, TypeError, "deltas must have a floating or integer dtype"),
         (jo.decode_boxes, (ANCHOR, ANCHOR), {"max_log_scale": (1, 2)}, ValueError, "max_log_scale must be a scalar"),
         (jo.clip_boxes, (ANCHOR, (9, 9, 3)), {}, ValueError, r"image_size must have shape \(2,\), got \(3,\)"),
