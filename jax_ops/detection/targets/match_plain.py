@@ -17,7 +17,7 @@ from jax import Array, lax
 
 from jax_ops.core.plain import map_batch
 from jax_ops.detection.boxes.exact import to_bits
-from jax_ops.detection.boxes.plain import Box, area, corners, iou, shared_area
+from jax_ops.detection.boxes.plain import Box, corners, iou, shared_and_union
 from jax_ops.layers.axes import in_parts
 
 POSITIVE, NEGATIVE, IGNORED = np.int32(1), np.int32(0), np.int32(-1)
@@ -29,9 +29,8 @@ Overlap = Callable[[Box, Box, int], Array]
 
 
 def _estimated_iou(a: Box, b: Box, offset: int) -> Array:
-    """Within three units in the last place, or NaN where the IoU is 0."""
-    shared = shared_area(a, b, offset)
-    return shared / ((area(a, offset) + area(b, offset)) - shared)
+    """Within three units in the last place, but it may be negative or NaN where the IoU is 0."""
+    return jnp.divide(*shared_and_union(a, b, offset))
 
 
 def _compare(relation: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:

@@ -64,7 +64,14 @@ def test_many_images(device, rng):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize(("keep_best", "pixel_offset"), [(True, False), (True, True), (False, False), (False, True)])
-def test_options_masks_and_hostile_boxes(device, rng, x64, dtype, keep_best, pixel_offset):
+@pytest.mark.parametrize("extremes", [False, pytest.param(True, marks=pytest.mark.kernels)], ids=["normal", "extreme"])
+def test_options_masks_and_hostile_boxes(device, rng, x64, dtype, keep_best, pixel_offset, extremes):
+    """Corners near the ends of float32's range give subnormal IoUs, which only the kernels keep."""
+
+    def spoiled(x, share):
+        x = spoil(rng, x, share)
+        return x if extremes else np.where((abs(x) < 1e-30) | (np.isfinite(x) & (abs(x) > 1e30)), 0, x)
+
     for share in (0, 0, 0.002, 0.02, 0.2):
         boxes = np.stack([anchor_grid(700), clustered_boxes(rng, 700), rng.uniform(0, 9, (700, 4))]).astype(dtype)
         gt_boxes = np.stack([ground_truth(rng, image, 40, dtype=dtype) for image in boxes])
@@ -72,8 +79,8 @@ def test_options_masks_and_hostile_boxes(device, rng, x64, dtype, keep_best, pix
         boxes[~valid & (rng.random((3, 700)) < 0.5)] = nan
         gt_boxes[~gt_valid & (rng.random((3, 40)) < 0.5)] = nan
         check(
-            spoil(rng, boxes, share),
-            spoil(rng, gt_boxes, share),
+            spoiled(boxes, share),
+            spoiled(gt_boxes, share),
             valid=valid,
             gt_valid=gt_valid,
             positive_iou=rng.uniform(0.5, 0.9, 3).astype(dtype),
