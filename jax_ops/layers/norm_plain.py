@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jax_ops.core.axes import in_parts, resized
 from jax_ops.core.library import computed_in
-from jax_ops.layers.axes import in_parts, resized
 
 
 def widened(x: Array) -> Array:

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jax_ops.core.axes import in_parts, resized
 from jax_ops.core.library import computed_in
 from jax_ops.core.plain import Summed, map_batch, sum_over
-from jax_ops.layers.axes import in_parts, resized
 
 _FEW_TAPS = 4  # up to here, the loads that blocks save do not pay for the pass that joins their steps
 _UNROLLED_TAPS = 32  # beyond this, a loop takes the taps in groups, which bounds the time to compile

@@ -15,10 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jax_ops.core.axes import in_parts
 from jax_ops.core.plain import map_batch
 from jax_ops.detection.boxes.exact import to_bits
 from jax_ops.detection.boxes.plain import Box, corners, iou, shared_and_union
-from jax_ops.layers.axes import in_parts
 
 POSITIVE, NEGATIVE, IGNORED = np.int32(1), np.int32(0), np.int32(-1)
 

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jax_ops.core.axes import in_parts
 from jax_ops.core.philox import add_wide, multiply_wide, philox
 from jax_ops.core.plain import for_each_item
 from jax_ops.detection.targets.match_plain import IGNORED, NEGATIVE, POSITIVE
-from jax_ops.layers.axes import in_parts
 
 _NO_RANK = np.int32(2**31 - 1)
 
