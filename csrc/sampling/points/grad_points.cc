@@ -6,20 +6,19 @@ namespace jo::points {
 namespace {
 
 template <typename T, typename A = Wide<T>>
-void DotProducts(const Points<A>& points, const Run<A>& run, const T* map, const T* samples, A (&dots)[4][kRunLength]) {
+void DotProducts(const Points<A>& points, const Run<A>& run, const T* map, const T* samples, Dots<A>& dots) {
   const Strides from = points.map().strides(), to = points.samples().strides();
-  const int columns = run.columns;
-  const TapOffsets taps(run, from.pixel);
-  for (A* each : dots) memset(each, 0, run.size() * sizeof(A));
-  Vectorized([&](auto isa) {
-    ForEachChannelBlock(isa, points, run.rows, [&](int row, int64_t channel, const auto& block) {
-      const auto sample = block.Load(samples + channel * to.channel + int64_t{row} * to.pixel);
-      for (int i = row * columns; i < (row + 1) * columns; ++i) {
-        const T* pixel = map + channel * from.channel + int64_t{run.pixel[i]} * from.pixel;
-        taps.ForEachKept(run, i,
-                         [&](int tap, int64_t offset, A) { dots[tap][i] += sample.Dot(block.Load(pixel + offset)); });
-      }
-    });
+  const int columns = run.columns, ahead = run.rows;
+  const TapsOfRun<A> taps(run, from.pixel);
+  for (auto& each : dots) memset(each, 0, run.size() * sizeof(each[0]));
+  ForEachSlice(points, run.rows, [=, &dots](int row, auto slice) {
+    const auto sample = slice.Load(samples + int64_t{row} * to.pixel, to.channel);
+    slice.Prefetch(samples, int64_t{row + ahead} * to.pixel);
+    for (int i = row * columns; i < (row + 1) * columns; ++i) {
+      slice.Prefetch(map, taps.Under(i));
+      taps.ForEach(
+          i, [&](int tap, int64_t offset, A) { sample.AddDot(slice.Load(map + offset, from.channel), dots[tap][i]); });
+    }
   });
 }
 
@@ -48,13 +47,14 @@ void GradPoints(const CpuThreads& threads, const GradPointsParams<T>& params) {
   const Points<A>& points = params.points;
   const QueryTasks tasks(points);
   threads.ParallelFor(tasks.count(), tasks.cost(), [&](int64_t begin, int64_t end) {
-    Run<A> run;
-    alignas(64) A dots[4][kRunLength], gradient[3][kRunLength];
+    Run<A> run(points, 0, points.per_query);
+    alignas(64) Dots<A> dots;
+    alignas(64) A gradient[3][kRunLength];
     for (int64_t number = begin; number < end; ++number) {
       const QueryTask task = tasks[number];
       const T* map = params.map[task.item] + points.HeadOffset(points.map(), task.head);
       const T* samples = params.samples[task.item] + points.HeadOffset(points.samples(), task.head);
-      run.ForEach(points, task, [&] {
+      run.ForEach(task, [&] {
         DotProducts(points, run, map, samples + int64_t{run.first_query} * points.samples().pixel_stride(), dots);
         run.Differentiate(dots, gradient);
         const int64_t first = task.item * points.per_item() + points.Index(run.first_query, task.head, run.first_point);

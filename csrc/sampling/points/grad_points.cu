@@ -81,9 +81,7 @@ __global__ __launch_bounds__(kThreads) void GradPointsKernel(const __grid_consta
     A x = 0, y = 0, factor = 0;
     for (int square = 0; square < points.sampler.squares(); ++square) {
       const Placed<A> placed = point.Place(points, square);
-      int kept = 0;
-#pragma unroll
-      for (int tap = 0; tap < 4; ++tap) kept |= placed.square.Has(tap) << tap;
+      const int kept = placed.square.kept();
       entries[own_slot] = {placed.rows, kept, Min(query, points.queries - 1)};
       all_dots[own_slot] = {};
       if (!kIsAlone<C>) __syncwarp();

@@ -1,5 +1,8 @@
 #include "csrc/sampling/points/run_cpu.h"
 
+#include <algorithm>
+#include <utility>
+
 #include "csrc/common/simd.h"
 
 namespace jo::points {
@@ -14,63 +17,75 @@ void WithConstant(Value value, const F& body) {
 }  // namespace
 
 template <typename A>
-void Run<A>::Load(const Points<A>& points, int item, int head) {
-  const int64_t first = points.Index(first_query, head, first_point), stride = points.Index(1, 0, 0);
-  const auto for_each_entry = [&](const auto& body) {
-    if (stride == columns) {
-      Vectorized([&, count = size()] {
-#pragma omp simd
-        for (int i = 0; i < count; ++i) body(i, first + i);
-      });
-    } else {
-      for (int row = 0, i = 0; row < rows; ++row) {
-        for (int column = 0; column < columns; ++column) body(i++, first + row * stride + column);
-      }
+void Run<A>::FindLevels() {
+  if (std::exchange(levels_found_from_, first_point) == first_point) return;
+  const Level* level = points_.levels;
+  for (int column = 0; column < columns; ++column) {
+    while (first_point + column >= level->end_point) ++level;
+    for (int i = column; i < kRunLength; i += columns) {
+      axes_[0].size[i] = level->width, axes_[1].size[i] = level->height, first_pixels_[i] = level->first_pixel;
     }
+  }
+  if (!points_.weighted()) std::fill_n(factors_, kRunLength, A(1));
+}
+
+template <typename A>
+void Run<A>::Load(int item, int head) {
+  const int64_t first = points_.Index(first_query, head, first_point), stride = points_.Index(1, 0, 0);
+  const int stretches = stride == columns ? 1 : rows, length = size() / stretches;
+  // `from` has `numbers` values a point. A processor would not by itself fetch stretches that lie so far apart.
+  const auto for_each_entry = [&](const auto* from, auto numbers, const auto& body) {
+    Vectorized([=] {
+      for (int stretch = 0; stretch < stretches; ++stretch) {
+        const auto* own = from + numbers * (first + stretch * stride);
+        if (stretches > 1) Prefetch(own, stretches * stride * numbers * sizeof(*own), length * numbers * sizeof(*own));
+#pragma omp simd
+        for (int64_t i = 0; i < length; ++i) body(stretch * length + i, own + numbers * i);
+      }
+    });
   };
-  points.coordinates[item].Visit([&](const auto* from) {
-    for_each_entry([this, from](int i, int64_t index) {
-      coordinates_[0][i] = Widen(from[2 * index]), coordinates_[1][i] = Widen(from[2 * index + 1]);
+  points_.coordinates[item].Visit([&](const auto* from) {
+    for_each_entry(from, std::integral_constant<int, 2>(), [this](int64_t i, const auto* pair) {
+      axes_[0].coordinate[i] = Widen(pair[0]), axes_[1].coordinate[i] = Widen(pair[1]);
     });
   });
-  if (!points.weighted()) return for_each_entry([this](int i, int64_t) { factors_[i] = 1; });
-  points.weights[item].Visit([&](const auto* from) {
-    for_each_entry([this, from](int i, int64_t index) { factors_[i] = Widen(from[index]); });
+  if (!points_.weighted()) return;
+  points_.weights[item].Visit([&](const auto* from) {
+    for_each_entry(from, std::integral_constant<int, 1>(),
+                   [this](int64_t i, const auto* weight) { factors_[i] = Widen(*weight); });
   });
 }
 
 template <typename A>
-void Run<A>::Place(const Sampler<A>& sampler, const Level& level) {
-  const int count = size();
-  const auto place_axis = [&](int number, int size, int half) {
-    const auto place = [&](auto mode, auto padding) {
-      Vectorized([&] {
-        const Sampler<A> local = sampler;  // no store can change a copy, so its fields stay in registers
-        const Axis<A> axis(local, number, size, half);
-        const A* from = coordinates_[number];
+void Run<A>::Place() {
+  const Sampler<A>& sampler = points_.sampler;
+  const auto place = [&](auto mode, auto padding) {
+    Vectorized([&, count = size()] {
+      // A bicubic point's second and fourth squares have the rows of the square before.
+      for (int number = 0; number < 2 - square % 2; ++number) {
+        const Axis<A> axis(sampler, number, square >> number & 1);
         AxisRun& to = axes_[number];
 #pragma GCC ivdep
-        for (int i = 0, end = count; i < end; ++i) {
-          const AxisTaps<A> taps = axis.Taps(from[i], mode, padding);
+        for (int i = 0; i < count; ++i) {
+          const AxisTaps<A> taps = axis.Taps(to.coordinate[i], to.size[i], mode, padding);
           to.pixel[i] = taps.pixel, to.count[i] = taps.count;
           to.weight[0][i] = taps.weight[0], to.weight[1][i] = taps.weight[1];
           to.slope[0][i] = taps.slope[0], to.slope[1][i] = taps.slope[1];
         }
-      });
-    };
-    WithConstant<Padding::kZeros, Padding::kBorder, Padding::kReflection>(sampler.padding, [&](auto padding) {
-      WithConstant<Mode::kBilinear, Mode::kNearest, Mode::kBicubic, Mode::kDiscrete>(
-          sampler.mode, [&](auto mode) { place(mode, padding); });
+      }
     });
   };
-  place_axis(0, level.width, square % 2);
-  if (square % 2 == 0) place_axis(1, level.height, square / 2);
+  WithConstant<Padding::kZeros, Padding::kBorder, Padding::kReflection>(sampler.padding, [&](auto padding) {
+    WithConstant<Mode::kBilinear, Mode::kNearest, Mode::kBicubic, Mode::kDiscrete>(
+        sampler.mode, [&](auto mode) { place(mode, padding); });
+  });
 
-  Vectorized([this, count, level] {
+  Vectorized([this, count = size()] {
 #pragma GCC ivdep
     for (int i = 0; i < count; ++i) {
       const Square<A> taps = {axes_[0][i], axes_[1][i]};
-      pixel[i] = level.first_pixel + taps.Pixel(level.width);
+      const int width = axes_[0].size[i];
+      top[i] = first_pixels_[i] + taps.Pixel(width), bottom[i] = top[i] + width, kept[i] = taps.kept();
 #pragma GCC unroll 4
       for (int tap = 0; tap < 4; ++tap) weight[tap][i] = taps.Weight(tap, factors_[i]);
     }
@@ -80,15 +95,13 @@ void Run<A>::Place(const Sampler<A>& sampler, const Level& level) {
 template <typename A>
 bool Run<A>::KeepOnly(int begin, int end) {
   int any = 0;
-  Vectorized([&, begin, end, count = size(), down = width] {
+  Vectorized([&, begin, end, count = size()] {
+    const auto inside = [&](int pixel) { return (pixel >= begin) & (pixel < end); };
     int found = 0;
-    for (int tap = 0; tap < 4; ++tap) {
 #pragma omp simd reduction(| : found)
-      for (int i = 0; i < count; ++i) {
-        const int at = pixel[i] + tap / 2 * down, inside = (at >= begin) & (at < end);
-        weight[tap][i] = inside ? weight[tap][i] : -A(0);
-        found |= inside;
-      }
+    for (int i = 0; i < count; ++i) {
+      kept[i] &= (inside(top[i]) ? 0b0011 : 0) | (inside(bottom[i]) ? 0b1100 : 0);
+      found |= kept[i];
     }
     any = found;
   });
@@ -96,12 +109,15 @@ bool Run<A>::KeepOnly(int begin, int end) {
 }
 
 template <typename A>
-void Run<A>::Differentiate(const A (&dots)[4][kRunLength], A (&gradient)[3][kRunLength]) const {
+void Run<A>::Differentiate(const Dots<A>& dots, A (&gradient)[3][kRunLength]) const {
   Vectorized([&, count = size()] {
 #pragma GCC ivdep
     for (int i = 0; i < count; ++i) {
       const Square<A> taps = {axes_[0][i], axes_[1][i]};
-      const auto found = taps.Differentiate({dots[0][i], dots[1][i], dots[2][i], dots[3][i]}, factors_[i]);
+      const auto dot = [&](int tap) {
+        return (dots[tap][i][0] + dots[tap][i][2]) + (dots[tap][i][1] + dots[tap][i][3]);
+      };
+      const auto found = taps.Differentiate({dot(0), dot(1), dot(2), dot(3)}, factors_[i]);
       gradient[0][i] = found.x, gradient[1][i] = found.y, gradient[2][i] = found.factor;
     }
   });

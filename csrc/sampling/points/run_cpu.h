@@ -45,41 +45,43 @@ class QueryTasks {
   double cost_;
 };
 
-// One square of each of some points, which have one head and one level. Entry `row * columns + column` is point
-// `first_point + column` of query `first_query + row`.
+// For each tap of each entry of a run, a dot product in four parts that are yet to be added.
+template <typename A>
+using Dots = A[4][kRunLength][4];
+
+// One square of each of some points of one head. Entry `row * columns + column` is point `first_point + column` of
+// query `first_query + row`.
 template <typename A>
 class Run {
  public:
-  // Calls `body()` with this set to each run that a task has on a level.
+  // It takes the points of each query from `begin` up to `end`.
+  Run(const Points<A>& points, int begin, int end) : points_(points), begin_(begin), end_(end) {}
+
+  // Calls `body()` with this set to each run of a task.
   template <typename F>
-  void ForEach(const Points<A>& points, const QueryTask& task, const Level& level, const F& body) {
-    width = level.width;
-    for (first_point = level.first_point; first_point < level.end_point; first_point += columns) {
-      columns = Min(level.end_point - first_point, kRunLength);
+  void ForEach(const QueryTask& task, const F& body) {
+    for (first_point = begin_; first_point < end_; first_point += columns) {
+      columns = Min(end_ - first_point, kRunLength);
+      FindLevels();
       for (first_query = task.begin; first_query < task.end; first_query += rows) {
         rows = Min(task.end - first_query, kRunLength / columns);
-        Load(points, task.item, task.head);
-        for (square = 0; square < points.sampler.squares(); ++square) Place(points.sampler, level), body();
+        Load(task.item, task.head);
+        for (square = 0; square < points_.sampler.squares(); ++square) Place(), body();
       }
     }
   }
 
-  template <typename F>
-  void ForEach(const Points<A>& points, const QueryTask& task, const F& body) {
-    for (int level = 0; level < points.level_count; ++level) ForEach(points, task, points.levels[level], body);
-  }
+  int size() const { return rows * columns; }
 
   // Skips the taps outside some whole rows of pixels, and says whether any is left.
   bool KeepOnly(int begin, int end);
 
-  int size() const { return rows * columns; }
-
   // Sets `gradient` to each entry's `Square::Differentiate`: for x, for y, and for the weight.
-  void Differentiate(const A (&dots)[4][kRunLength], A (&gradient)[3][kRunLength]) const;
+  void Differentiate(const Dots<A>& dots, A (&gradient)[3][kRunLength]) const;
 
   int first_query, rows, first_point, columns, square;
-  int width;                          // of the level
-  alignas(64) int pixel[kRunLength];  // of the first tap, among those of all levels
+  alignas(64) int top[kRunLength], bottom[kRunLength];  // the pixels of taps 0 and 2
+  alignas(64) int kept[kRunLength];                     // a bit for each tap that is not skipped
   alignas(64) A weight[4][kRunLength];
 
  private:
@@ -87,14 +89,19 @@ class Run {
     AxisTaps<A> operator[](int i) const {
       return {pixel[i], count[i], {weight[0][i], weight[1][i]}, {slope[0][i], slope[1][i]}};
     }
-    alignas(64) int pixel[kRunLength], count[kRunLength];
-    alignas(64) A weight[2][kRunLength], slope[2][kRunLength];
+    alignas(64) int size[kRunLength], pixel[kRunLength], count[kRunLength];
+    alignas(64) A coordinate[kRunLength], weight[2][kRunLength], slope[2][kRunLength];
   };
 
-  void Load(const Points<A>& points, int item, int head);
-  void Place(const Sampler<A>& sampler, const Level& level);
+  void FindLevels();
+  void Load(int item, int head);
+  void Place();
 
-  alignas(64) A coordinates_[2][kRunLength], factors_[kRunLength];
+  const Points<A>& points_;
+  int begin_, end_;
+  int levels_found_from_ = -1;
+  alignas(64) int first_pixels_[kRunLength];
+  alignas(64) A factors_[kRunLength];
   AxisRun axes_[2];
 };
 

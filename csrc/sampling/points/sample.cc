@@ -1,6 +1,4 @@
 // Sample on the CPU. A task takes one head of some queries, and adds up their points run by run.
-#include <memory>
-
 #include "csrc/sampling/points/blocks_cpu.h"
 
 namespace jo::points {
@@ -13,19 +11,26 @@ void AddRun(const Points<A>& points, const Run<A>& run, const T* map, A* sums, T
   const bool first = run.first_point == 0 && run.square == 0;
   const bool last = run.first_point + run.columns == points.per_query && run.square == points.sampler.squares() - 1;
   const Strides from = points.map().strides(), to = points.samples().strides();
-  const int channels = points.channels, columns = run.columns;
-  const TapOffsets taps(run, from.pixel);
-  Vectorized([&](auto isa) {
-    ForEachChannelBlock(isa, points, run.rows, [&](int row, int64_t channel, const auto& block) {
-      A* kept = sums + int64_t{row} * channels + channel;
-      auto total = first ? block.Zeros() : block.Load(kept);
-      for (int i = row * columns; i < (row + 1) * columns; ++i) {
-        const T* pixel = map + channel * from.channel + int64_t{run.pixel[i]} * from.pixel;
-        taps.ForEachKept(run, i,
-                         [&](int, int64_t offset, A weight) { total.AddScaled(block.Load(pixel + offset), weight); });
-      }
-      last ? total.Store(samples + channel * to.channel + int64_t{row} * to.pixel) : total.Store(kept);
+  const int64_t channels = points.channels, columns = run.columns, ahead = run.rows;
+  const TapsOfRun<A> taps(run, from.pixel);
+  const auto add = [=](int i, const auto& slice, auto& total) {
+    slice.Prefetch(map, taps.Under(i));
+    taps.ForEach(
+        i, [&](int, int64_t offset, A weight) { total.AddScaled(slice.Load(map + offset, from.channel), weight); });
+  };
+  if (first && last && columns == 1) {
+    return ForEachSlice(points, run.rows, [=](int64_t row, auto slice) {
+      typename decltype(slice)::Values total = {};
+      add(row, slice, total);
+      slice.Store(total, samples + row * to.pixel, to.channel);
     });
+  }
+  ForEachSlice(points, run.rows, [=](int64_t row, auto slice) {
+    typename decltype(slice)::Values total = {};
+    slice.Prefetch(samples, (row + ahead) * to.pixel);
+    if (!first) total = slice.Load(sums + row * channels);
+    for (int i = row * columns; i < (row + 1) * columns; ++i) add(i, slice, total);
+    last ? slice.Store(total, samples + row * to.pixel, to.channel) : slice.Store(total, sums + row * channels);
   });
 }
 
@@ -40,14 +45,14 @@ void Sample(const CpuThreads& threads, const SampleParams<T>& params) {
 
   const QueryTasks tasks(points);
   threads.ParallelFor(tasks.count(), tasks.cost(), [&](int64_t begin, int64_t end) {
-    Run<A> run;
-    const std::unique_ptr<A[]> sums(new A[int64_t{tasks.queries()} * points.channels]);
+    Run<A> run(points, 0, points.per_query);
+    Sums<A> sums(int64_t{tasks.queries()} * points.channels);
     for (int64_t number = begin; number < end; ++number) {
       const QueryTask task = tasks[number];
       const T* map = params.map[task.item] + points.HeadOffset(points.map(), task.head);
       T* result = params.samples + samples.Offset(task.item) + points.HeadOffset(samples, task.head);
-      run.ForEach(points, task, [&] {
-        AddRun(points, run, map, sums.get() + int64_t{run.first_query - task.begin} * points.channels,
+      run.ForEach(task, [&] {
+        AddRun(points, run, map, sums.data() + int64_t{run.first_query - task.begin} * points.channels,
                result + int64_t{run.first_query} * samples.pixel_stride());
       });
     }

@@ -13,21 +13,31 @@ enum class Mode { kBilinear, kNearest, kBicubic, kDiscrete };
 enum class Padding { kZeros, kBorder, kReflection };
 enum class Coordinates { kSigned, kUnit, kPixel };
 
+// A coordinate u is at x = (u + before) * (per_pixel * size + extra) + after, in pixels.
+template <typename A>
+struct Scaling {
+  A before = 0, per_pixel = 0, extra = 1, after = 0;
+  A margin;  // from the outermost pixels to where reflection mirrors
+};
+
 template <typename A>
 struct Sampler {
-  // `orders` says how often the weights are differentiated in the point's first and second coordinate.
+  // `orders` says how often the weights are differentiated in the point's first and second coordinate, up to 3.
   static Sampler Make(Mode mode, Padding padding, Coordinates coordinates, bool align_corners, const int (&orders)[2]) {
-    Sampler sampler = {mode, padding, align_corners, 0, 0, 1, 0, {orders[0], orders[1]}, {}};
+    Sampler sampler = {mode, padding, {}, {}, {}};
+    Scaling<A>& scaling = sampler.scaling;
+    scaling.margin = align_corners ? 0 : 0.5;
     if (coordinates != Coordinates::kPixel) {
-      sampler.before = coordinates == Coordinates::kSigned;
-      sampler.per_pixel = coordinates == Coordinates::kSigned ? 0.5 : 1;
-      sampler.extra = align_corners ? -sampler.per_pixel : 0;
-      sampler.after = mode == Mode::kDiscrete ? 0.5 : align_corners ? 0 : -0.5;
+      scaling.before = coordinates == Coordinates::kSigned;
+      scaling.per_pixel = coordinates == Coordinates::kSigned ? 0.5 : 1;
+      scaling.extra = align_corners ? -scaling.per_pixel : 0;
+      scaling.after = mode == Mode::kDiscrete ? 0.5 : -scaling.margin;
     }
     constexpr A kConstant[4][4] = {{1}}, kLinear[4][4] = {{1, -1}, {0, 1}};
     constexpr A kCubic[4][4] = {
         {0, -0.75, 1.5, -0.75}, {1, 0, -2.25, 1.25}, {0, 0.75, 1.5, -1.25}, {0, 0, -0.75, 0.75}};
     for (int axis = 0; axis < 2; ++axis) {
+      sampler.order[axis][orders[axis]] = 1;
       auto& basis = sampler.basis[axis];
       memcpy(basis, mode == Mode::kBilinear ? kLinear : mode == Mode::kBicubic ? kCubic : kConstant, sizeof(basis));
       for (int step = 0; step < orders[axis]; ++step) {
@@ -41,9 +51,8 @@ struct Sampler {
 
   Mode mode;
   Padding padding;
-  bool align_corners;
-  A before, per_pixel, extra, after;  // x = (u + before) * (per_pixel * size + extra) + after
-  int order[2];
+  Scaling<A> scaling;
+  A order[2][4];     // for each axis, the polynomial that raises a number to the power of its order
   A basis[2][4][4];  // for each axis and tap, the weight as a polynomial in x - floor(x)
 };
 
@@ -55,45 +64,41 @@ struct AxisTaps {
   A slope[2];  // the weights' derivatives in the coordinate
 };
 
-// One axis of a map, for the first or second `half` of a bicubic point's taps. It has no branch that depends on a
-// coordinate, so that the CPU can place a vector of points at once.
+// Places points on one axis, for the first or second `half` of a bicubic point's taps. It has no branch that depends
+// on a coordinate or a size, so that the CPU can place a vector of points at once.
 template <typename A>
 class Axis {
  public:
-  JO_HOST_DEVICE Axis(const Sampler<A>& sampler, int axis, int size, int half)
-      : sampler_(sampler),
-        basis_(sampler.basis[axis] + 2 * half),
-        size_(size),
-        first_tap_(2 * half - 1),
-        last_(A(size - 1)),
-        scale_(sampler.per_pixel * A(size) + sampler.extra),
-        differentiated_(sampler.order[axis] > 0) {
-    for (int step = 0; step < sampler.order[axis]; ++step) gain_ *= scale_;
+  JO_HOST_DEVICE Axis(const Sampler<A>& sampler, int axis, int half)
+      : scaling_(sampler.scaling), first_tap_(2 * half - 1) {
+    for (int i = 0; i < 4; ++i) {
+      order_[i] = sampler.order[axis][i];
+      basis_[0][i] = sampler.basis[axis][2 * half][i], basis_[1][i] = sampler.basis[axis][2 * half + 1][i];
+    }
   }
 
-  JO_HOST_DEVICE AxisTaps<A> Taps(A u) const { return Taps(u, sampler_.mode, sampler_.padding); }
-
-  // For a caller that knows the sampler's mode and padding at compile time.
-  JO_HOST_DEVICE AxisTaps<A> Taps(A u, Mode mode, Padding padding) const {
+  // The sampler's mode and padding are arguments, so that a caller can make them constants.
+  JO_HOST_DEVICE AxisTaps<A> Taps(A u, int size, Mode mode, Padding padding) const {
+    const A scale = scaling_.per_pixel * A(size) + scaling_.extra, last = A(size - 1);
     bool live = u == u;
-    A x = (Clamp(live ? u : A(0), -kHuge, kHuge) + sampler_.before) * scale_ + sampler_.after;
+    A x = (Clamp(u, -kHuge, kHuge) + scaling_.before) * scale + scaling_.after;  // the clamp makes a NaN a number
     if (padding == Padding::kReflection) {
       live &= std::fabs(x) <= kFarthestReflected;
-      x = live ? x : A(0);
+      x = Clamp(x, -kFarthestReflected, kFarthestReflected);
     } else {
-      x = Clamp(x, A(-4), last_ + 5);  // no tap reaches the map from farther away
+      x = Clamp(x, A(-4), last + 5);  // no tap reaches the map from farther away
     }
-    if (mode == Mode::kBicubic) return Cubic(x, padding, live);
+    if (mode == Mode::kBicubic) return Cubic(x, size, scale, padding, live);
 
-    const Moved moved = Pad(x, padding);
+    const Moved moved = Pad(x, last, padding);
     const A whole = mode == Mode::kNearest ? std::rint(moved.x) : std::floor(moved.x), f = moved.x - whole;
     const int pixel = static_cast<int>(whole);
-    const A rate = gain_ * scale_ * moved.direction;
-    const A gain = gain_ * (differentiated_ * moved.direction + (1 - differentiated_));
+    const A rate = scale * moved.direction, gain = order_[1] * rate + order_[0];  // a higher derivative is 0
     const auto tap = [&](int i, bool used) {
-      return Tap{pixel + i, used && OnMap(pixel + i), (basis_[i][0] + basis_[i][1] * f) * gain, basis_[i][1] * rate};
+      return Tap{pixel + i, bool(used & OnMap(pixel + i, size)), (basis_[i][1] * f + basis_[i][0]) * gain,
+                 basis_[i][1] * rate};
     };
-    return Join(tap(0, live), tap(1, live && mode == Mode::kBilinear));
+    return Join(tap(0, live), tap(1, live & (mode == Mode::kBilinear)));
   }
 
  private:
@@ -109,39 +114,40 @@ class Axis {
     A weight, slope;
   };
 
-  JO_HOST_DEVICE bool OnMap(int pixel) const { return static_cast<unsigned>(pixel) < static_cast<unsigned>(size_); }
+  JO_HOST_DEVICE static bool OnMap(int pixel, int size) { return unsigned(pixel) < unsigned(size); }
+  JO_HOST_DEVICE static A Polynomial(const A (&c)[4], A x) { return ((c[3] * x + c[2]) * x + c[1]) * x + c[0]; }
 
-  JO_HOST_DEVICE Moved Pad(A x, Padding padding) const {
+  JO_HOST_DEVICE Moved Pad(A x, A last, Padding padding) const {
     if (padding == Padding::kZeros) return {x, 1};
     A direction = 1;
     if (padding == Padding::kReflection) {
-      const A margin = A(0.5) * !sampler_.align_corners, span = last_ + 2 * margin, period = Max(2 * span, A(1));
+      const A margin = scaling_.margin, span = last + 2 * margin, period = Max(2 * span, A(1));
       const A distance = std::fabs(x + margin), rest = distance - std::floor(distance / period) * period;
       const A phase = rest < 0 ? rest + period : rest;  // the quotient may have rounded up to a whole number
-      direction = (x + margin < 0 ? A(-1) : A(1)) * (phase < span ? A(1) : A(-1));
+      direction = std::copysign(A(1), x + margin) * std::copysign(A(1), span - phase);
       x = Min(phase, period - phase) - margin;
     }
-    return {Clamp(x, A(0), last_), (x > 0) & (x < last_) ? direction : A(0)};
+    return {Clamp(x, A(0), last), (x > 0) & (x < last) ? direction : A(0)};
   }
 
-  JO_HOST_DEVICE AxisTaps<A> Cubic(A x, Padding padding, bool live) const {
-    const A whole = std::floor(x), f = x - whole;
+  JO_HOST_DEVICE AxisTaps<A> Cubic(A x, int size, A scale, Padding padding, bool live) const {
+    const A whole = std::floor(x), f = x - whole, gain = Polynomial(order_, scale);
     const auto tap = [&](int i) {
-      const int pixel = static_cast<int>(Pad(whole + A(first_tap_ + i), padding).x);
-      const A* c = basis_[i];
-      return Tap{pixel, live && OnMap(pixel), (((c[3] * f + c[2]) * f + c[1]) * f + c[0]) * gain_,
-                 ((3 * c[3] * f + 2 * c[2]) * f + c[1]) * (gain_ * scale_)};
+      const int pixel = static_cast<int>(Pad(whole + A(first_tap_ + i), A(size - 1), padding).x);
+      const A(&c)[4] = basis_[i];
+      return Tap{pixel, bool(live & OnMap(pixel, size)), Polynomial(c, f) * gain,
+                 ((3 * c[3] * f + 2 * c[2]) * f + c[1]) * (gain * scale)};
     };
-    const Tap a = tap(0), b = tap(1);
-    const bool same = a.pixel == b.pixel, turned = b.pixel < a.pixel;
-    const auto pick = [](bool first, const Tap& p, const Tap& q) {
-      return Tap{first ? p.pixel : q.pixel, static_cast<bool>((first & p.kept) | (!first & q.kept)),
-                 first ? p.weight : q.weight, first ? p.slope : q.slope};
-    };
-    Tap low = pick(turned, b, a), high = pick(turned, a, b);
-    low.weight += same ? high.weight : A(0), low.slope += same ? high.slope : A(0);
-    high.kept &= !same;
-    return Join(low, high);
+    Tap a = tap(0), b = tap(1);  // GCC would keep constant ones in memory, and not vectorise
+    if (padding == Padding::kZeros) return Join(a, b);
+
+    // Both are on the map, unless the point is void or the map empty. They may have swapped places or become one.
+    const bool same = a.pixel == b.pixel, swapped = b.pixel < a.pixel;
+    const auto first = [&](A of_a, A of_b) { return (swapped ? of_b : of_a) + (same ? of_b : A(0)); };
+    return {a.kept ? Min(a.pixel, b.pixel) : 0,
+            a.kept ? Max(a.pixel, b.pixel) - Min(a.pixel, b.pixel) + 1 : 0,
+            {first(a.weight, b.weight), swapped ? a.weight : b.weight},
+            {first(a.slope, b.slope), swapped ? a.slope : b.slope}};
   }
 
   JO_HOST_DEVICE static AxisTaps<A> Join(const Tap& low, const Tap& high) {
@@ -153,18 +159,10 @@ class Axis {
             {low.kept ? low.slope : high.slope, high.slope}};
   }
 
-  const Sampler<A>& sampler_;
-  const A (*basis_)[4];
-  int size_, first_tap_;
-  A last_, scale_, differentiated_, gain_ = 1;
+  Scaling<A> scaling_;
+  int first_tap_;
+  A order_[4], basis_[2][4];
 };
-
-// A tap that is off the map has the weight -0, and no other does. It is skipped, since even a weight of 0 would pass on
-// a NaN.
-template <typename A>
-JO_HOST_DEVICE bool IsKept(A weight) {
-  return BitCast<Bits<sizeof(A)>>(weight) != BitCast<Bits<sizeof(A)>>(-A(0));
-}
 
 // Tap t of a square is `t % 2` pixels to the right of the first, and `t / 2` below it.
 template <typename A>
@@ -172,11 +170,17 @@ struct Square {
   AxisTaps<A> x, y;
 
   JO_HOST_DEVICE bool Has(int tap) const { return (tap % 2 < x.count) & (tap / 2 < y.count); }
+
+  // A bit for each tap that it has.
+  JO_HOST_DEVICE int kept() const {
+    const int row = x.count | x.count >> 1;
+    return (y.count > 0 ? row : 0) | (y.count > 1 ? row << 2 : 0);
+  }
+
   JO_HOST_DEVICE int Pixel(int width) const { return y.pixel * width + x.pixel; }
 
-  JO_HOST_DEVICE A Weight(int tap, A factor) const {
-    return Has(tap) ? factor * y.weight[tap / 2] * x.weight[tap % 2] + A(0) : -A(0);
-  }
+  // Unspecified for a tap that it lacks. That is skipped, since even a weight of 0 would pass on a NaN.
+  JO_HOST_DEVICE A Weight(int tap, A factor) const { return factor * y.weight[tap / 2] * x.weight[tap % 2]; }
 
   struct Gradient {
     A x, y, factor;

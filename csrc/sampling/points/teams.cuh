@@ -60,10 +60,16 @@ void WithTeamShape(const Points<Wide<T>>& points, const T* a, const T* b, const 
   launch(TeamShape<Single<T>>(points.channels));
 }
 
+// A tap that is skipped has the weight -0, and no other does.
 template <typename A>
 struct alignas(16) TapWeights {
   A values[4];
 };
+
+template <typename A>
+__device__ bool IsKept(A weight) {
+  return BitCast<Bits<sizeof(A)>>(weight) != BitCast<Bits<sizeof(A)>>(-A(0));
+}
 
 // The pixels of a square's taps 0 and 2.
 struct alignas(8) TapRows {
@@ -77,7 +83,8 @@ struct Placed {
   A factor;
 
   __device__ TapWeights<A> weights() const {
-    return {{square.Weight(0, factor), square.Weight(1, factor), square.Weight(2, factor), square.Weight(3, factor)}};
+    const auto of = [&](int tap) { return square.Has(tap) ? square.Weight(tap, factor) + A(0) : -A(0); };
+    return {{of(0), of(1), of(2), of(3)}};
   }
 };
 
@@ -99,9 +106,10 @@ struct Point {
   }
 
   __device__ Placed<A> Place(const Points<A>& points, int number) const {
+    const Sampler<A>& sampler = points.sampler;
     const Level& on = points.levels[level];
-    const Square<A> square = {Axis<A>(points.sampler, 0, on.width, number % 2).Taps(u),
-                              Axis<A>(points.sampler, 1, on.height, number / 2).Taps(v)};
+    const Square<A> square = {Axis<A>(sampler, 0, number % 2).Taps(u, on.width, sampler.mode, sampler.padding),
+                              Axis<A>(sampler, 1, number / 2).Taps(v, on.height, sampler.mode, sampler.padding)};
     const int pixel = on.first_pixel + square.Pixel(on.width);
     return {square, {pixel, pixel + on.width}, factor};
   }

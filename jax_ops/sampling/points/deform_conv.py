@@ -179,7 +179,12 @@ def _convolve(
         Sampler("bilinear", "zeros", "pixel"),
     )
     dtype = x.dtype if kernel.dtype == x.dtype else wide
-    windows = reshape(windows, 3, down * across, taps, groups, inputs).astype(dtype)
-    kernel = reshape(kernel, 4, taps, inputs, groups, outputs // groups).astype(dtype)
+    windows, kernel = windows.astype(dtype), kernel.astype(dtype)
+    if groups == 1:  # with an axis of groups, XLA would transpose the windows
+        windows, kernel = reshape(windows, 3, down * across, taps * inputs), reshape(kernel, 4, taps * inputs, outputs)
+        result = jnp.matmul(windows, kernel, precision=precision)
+        return reshape(result, 2, down, across, outputs).astype(x.dtype)
+    windows = reshape(windows, 3, down * across, taps, groups, inputs)
+    kernel = reshape(kernel, 4, taps, inputs, groups, outputs // groups)
     result = jnp.einsum("...ptgi,...tigo->...pgo", windows, kernel, precision=precision)
     return reshape(result, 3, down, across, outputs).astype(x.dtype)
