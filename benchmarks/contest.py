@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import jax
@@ -95,6 +96,38 @@ def tensor(array: Any, dtype: Any = None) -> Any:
 
 def torch_call(run: Callable[[], Any], answer: Callable[[Any], np.ndarray], tolerance: float) -> Call:
     return Call(run, lambda _: on_gpu() and torch.cuda.synchronize(), answer, tolerance)
+
+
+def torch_forms(
+    function: Callable[..., Any],
+    *args: Any,
+    answer: Callable[[Sequence[Any]], np.ndarray],
+    tolerance: float,
+    cotangent: Any = None,
+    eager: bool = True,
+    compiled: bool = True,
+) -> list[Call]:
+    """`function` as it is and under `torch.compile`, which compiles on its first run. `answer` gets a list of tensors.
+
+    With a cotangent, a call is the backward pass alone, for every argument, on a graph that is built once and kept.
+    """
+
+    def call(form: Callable[..., Any]) -> Call:
+        if cotangent is None:
+            return torch_call(lambda: [form(*args)], answer, tolerance)
+        inputs = [x.detach().requires_grad_() for x in args]
+        result = cache(lambda: form(*inputs))
+        return torch_call(
+            lambda: torch.autograd.grad(result(), inputs, cotangent, retain_graph=True), answer, tolerance
+        )
+
+    forms = [function] * eager
+    if compiled:
+        from torch._functorch import config
+
+        config.donated_buffer = False  # or a compiled graph could run backward only once
+        forms.append(torch.compile(function, dynamic=False, fullgraph=True))
+    return [*map(call, forms)]
 
 
 def relative_error(got: np.ndarray, expected: np.ndarray) -> float:

@@ -96,6 +96,8 @@ def check(name: str, contest: Contest) -> None:
 
 
 def measure(row: Row) -> Measurement:
+    if has_torch():
+        torch.compiler.reset()  # it limits how often one function may be compiled
     if on_gpu() and has_torch():
         torch.cuda.empty_cache()
     with jax.enable_x64(row.x64):
