@@ -1,5 +1,6 @@
 """What a comparison is, and how each library is asked for its side of one."""
 
+import importlib
 import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,8 +19,8 @@ class Case:
 
     make: Callable  # (rng, n) -> arrays
     ours: Callable  # (*arrays) -> result
-    theirs: Callable  # (peer, *arrays) -> result, where the peer is `torchvision`, `cv2` or a `Paddle`
-    differentiated: int = 0  # how many leading arrays; only torchvision is asked for gradients
+    theirs: Callable  # (peer, *arrays) -> result, where the peer is a library's module or a `Paddle`
+    differentiated: int = 0  # how many leading arrays; only the peers in torch are asked for gradients
 
 
 def _parts(result):
@@ -44,14 +45,12 @@ def run_ours(case, arrays):
     return [np.asarray(x) for x in (*parts, *gradients)]
 
 
-class Torchvision:
-    """torchvision, in this process."""
+class InTorch:
+    """torch or a library that is written in it, in this process."""
 
-    def __init__(self):
-        import torchvision
-
-        self._module = torchvision
-        self.version = f"torchvision {torchvision.__version__}"
+    def __init__(self, name):
+        self._module = importlib.import_module(name)
+        self.version = f"{name} {self._module.__version__}"
 
     def answer(self, case, arrays):
         import torch
@@ -60,7 +59,7 @@ class Torchvision:
         parts = _parts(case.theirs(self._module, *tensors))
         if case.differentiated:
             total = sum((x * torch.tensor(_weights(x.shape))).sum() for x in parts if x.is_floating_point())
-            parts += torch.autograd.grad(total, tensors[: case.differentiated])
+            parts += torch.autograd.grad(total, tensors[: case.differentiated], materialize_grads=True)
         return [x.detach().numpy() for x in parts]
 
     def close(self):

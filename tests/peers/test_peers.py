@@ -2,7 +2,7 @@
 and `make test-peers ARGS=--record` records again."""
 
 from contextlib import ExitStack, closing
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -10,19 +10,21 @@ import pytest
 
 import jax_ops as jo
 from tests.inputs import assert_close, f32
-from tests.peers import opencv_cases, paddle_cases, scenes, torchvision_cases
-from tests.peers.peer import OpenCV, Paddle, Torchvision, run_ours
+from tests.peers import opencv_cases, paddle_cases, point_cases, scenes, torchvision_cases
+from tests.peers.peer import InTorch, OpenCV, Paddle, run_ours
 
 TOLERANCE = 2e-5  # float32 on both sides, summed in different orders
 
 # A peer's name is that of its recording and, for Paddle, of the environment that the Makefile sets up.
 PEERS = {
-    "torchvision": torchvision_cases.CASES,
+    "torch": point_cases.TORCH,
+    "torchvision": torchvision_cases.CASES | point_cases.TORCHVISION,
+    "transformers": point_cases.TRANSFORMERS,
     "paddle-2.6": paddle_cases.CASES,
     "paddle-1.8": paddle_cases.OLD_CASES,
     "opencv": opencv_cases.CASES,
 }
-IN_PROCESS = {"torchvision": Torchvision, "opencv": OpenCV}
+IN_PROCESS = {name: partial(InTorch, name) for name in ("torch", "torchvision", "transformers")} | {"opencv": OpenCV}
 every_case = pytest.mark.parametrize(("peer", "name"), [(peer, name) for peer in PEERS for name in PEERS[peer]])
 
 
@@ -168,3 +170,12 @@ def test_paddle_samples_a_quad_that_is_not_convex(live):
     x, quads = np.ones((1, 1, 10, 10), np.float32), f32([[[[0, 0], [9, 0], [4, 4], [0, 9]]]])
     assert paddle_cases.warp(live("paddle-1.8"), x, quads, (5, 5))[0].any()
     assert not jo.roi_perspective_transform(x, quads, (5, 5), layout="NCHW").values.any()
+
+
+@pytest.mark.peers
+def test_torch_gives_nan_for_an_infinite_coordinate():
+    import torch
+
+    x, grid = f32([[[[10, 20, 30, 40]]]]), f32([[[[np.inf, 0]]]])
+    assert torch.nn.functional.grid_sample(torch.tensor(x), torch.tensor(grid), align_corners=False).isnan()
+    assert jo.grid_sample(x, grid, layout="NCHW") == 0
