@@ -12,6 +12,7 @@ nav:
   - Ops:
       - Post-processing: docs/heads.md
       - Regions: docs/regions.md
+      - Points: docs/sampling.md
       - Training: docs/training.md
       - Detection: docs/detection.md
       - docs/layers.md
