@@ -281,7 +281,10 @@ def test_unaligned_operands(device, row):
 
 
 def test_results_repeat_bit_for_bit(case, device, rng, row):
-    trials.repeatable(row(op=compiled(case.call), args=case.batch(rng, 2, n=300)))
+    in_order = {"xla_gpu_exclude_nondeterministic_ops": True}  # as docs/platforms.md asks for XLA's scatter
+    uses_scatter = device.platform == "gpu" and chosen_implementation.value == "xla"
+    run = jax.jit(with_gradients(case.call), compiler_options=in_order) if uses_scatter else compiled(case.call)
+    trials.repeatable(row(op=run, args=case.batch(rng, 2, n=300)))
 
 
 def test_cpu_and_gpu_agree(gpu, row):
