@@ -19,11 +19,13 @@ from jax_ops.detection.heads.anchored import generate_proposals, retinanet_detec
 from jax_ops.detection.heads.detections import Detections
 from jax_ops.detection.heads.multiclass import multiclass_nms
 from jax_ops.detection.nms.nms import Selection, nms
+from jax_ops.detection.nms.soft import soft_nms
 from jax_ops.detection.nms.take import take_valid
 from jax_ops.detection.targets.assignment import Assignment, linear_sum_assignment
 from jax_ops.detection.targets.match import Matches, match_boxes
 from jax_ops.detection.targets.rpn_targets import AnchorSamples, rpn_target_assign
 from jax_ops.detection.targets.sample import Samples, sample_matches
+from jax_ops.detection.targets.task_aligned import PointTargets, task_aligned_assign
 from jax_ops.elementwise.arithmetic import add, divide, multiply, subtract
 from jax_ops.elementwise.cast import cast
 from jax_ops.layers.resnet_unit import ConvNorm, UnitOutput, resnet_unit
@@ -46,6 +48,7 @@ __all__ = [
     "ConvNorm",
     "Detections",
     "Matches",
+    "PointTargets",
     "Program",
     "Samples",
     "Selection",
@@ -90,8 +93,10 @@ __all__ = [
     "run_program",
     "sample_matches",
     "send_recv",
+    "soft_nms",
     "subtract",
     "take_valid",
+    "task_aligned_assign",
     "unfold",
     "view",
 ]

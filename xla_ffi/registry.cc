@@ -3,8 +3,10 @@
 #include "xla_ffi/detection/boxes/box_iou.h"
 #include "xla_ffi/detection/heads/head.h"
 #include "xla_ffi/detection/nms/nms.h"
+#include "xla_ffi/detection/nms/soft_nms.h"
 #include "xla_ffi/detection/targets/assignment.h"
 #include "xla_ffi/detection/targets/targets.h"
+#include "xla_ffi/detection/targets/task_aligned.h"
 #include "xla_ffi/elementwise/arithmetic.h"
 #include "xla_ffi/elementwise/cast.h"
 #include "xla_ffi/kernel.h"
@@ -29,6 +31,7 @@ std::vector<Kernel> Registry() {
       Declare<OverlapAddHandler>("as_strided_add", AllTypes()),
       Declare<BoxIouHandler>("box_iou", BoxTypes()),
       Declare<NmsHandler>("nms", FloatTypes()),
+      Declare<SoftNmsHandler>("soft_nms", FloatTypes()),
       Declare<HeadHandler<MulticlassNmsOperands>>("multiclass_nms", FloatTypes()),
       Declare<HeadHandler<RetinaNetOperands>>("retinanet_detection_output", FloatTypes()),
       Declare<HeadHandler<ProposalOperands>>("generate_proposals", FloatTypes()),
@@ -36,6 +39,7 @@ std::vector<Kernel> Registry() {
       Declare<SampleHandler>("sample_matches", Types<int32_t>()),
       Declare<RpnTargetsHandler>("rpn_target_assign", BoxTypes()),
       Declare<AssignmentHandler>("linear_sum_assignment", CostTypes()),
+      Declare<TaskAlignedHandler>("task_aligned_assign", FloatTypes()),
       Declare<RegionHandler<RoiAlignOp, RoiAlignParams>>("roi_align", FloatTypes()),
       Declare<RegionHandler<RoiAlignOp, RoiGradFeaturesParams>>("roi_align_grad_features", FloatTypes()),
       Declare<RegionHandler<RoiAlignOp, RoiGradRoisParams>>("roi_align_grad_rois", FloatTypes()),

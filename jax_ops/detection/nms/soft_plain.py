@@ -1,0 +1,72 @@
+"""The plain form of `soft_nms`, for one image. It takes the steps of csrc/detection/nms/soft_nms.h."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_ops.detection.boxes import exact, exp_log, plain
+from jax_ops.detection.boxes.normal import positive_normal
+from jax_ops.detection.nms import rank
+
+_STEPS = 16  # between tests of whether any candidate is left, for each of which a GPU waits on the host
+
+_State = tuple[Array, Array, Array, Array]  # the next row, the current scores, and the kept scores and indices
+
+
+def soft_nms(
+    boxes: Array,
+    scores: Array,
+    sigma: Array,
+    iou_threshold: Array,
+    score_threshold: Array,
+    labels: Array | None,
+    valid: Array | None,
+    *,
+    max_output: int,
+    gaussian: bool,
+    pixel_offset: bool,
+) -> list[Array]:
+    dtype = sigma.dtype
+    # One more box, which takes no part, stands in for the padding.
+    boxes, scores = jnp.pad(boxes.astype(dtype), ((0, 1), (0, 0))), jnp.pad(scores.astype(dtype), (0, 1))
+    classes = jnp.zeros(scores.shape, np.int32) if labels is None else jnp.pad(labels, (0, 1))
+    corners, places = plain.corners(boxes), jnp.arange(scores.shape[0], dtype=np.int32)
+
+    def unless_dropped(scores: Array) -> Array:
+        return jnp.where(scores > score_threshold, positive_normal(scores), 0)
+
+    def step(_: Array, state: _State) -> _State:
+        row, scores, kept_scores, indices = state
+        best = lax.argmax(scores, 0, np.int32)
+        iou = plain.iou(plain.corners(rank.take(boxes, best)), corners, int(pixel_offset))
+        factor = _bell(iou, sigma) if gaussian else 1 - iou
+        decays = rank.above(rank.keys_of(iou), iou_threshold) != rank.dropped(exact.to_bits(iou))
+        if labels is not None:
+            decays &= classes == rank.take(classes, best)
+        return (
+            row + 1,
+            jnp.where(places == best, 0, jnp.where(decays, unless_dropped(scores * factor), scores)),
+            kept_scores.at[row].set(rank.take(scores, best)),
+            indices.at[row].set(best),
+        )
+
+    scores = unless_dropped(scores if valid is None else jnp.where(jnp.pad(valid, (0, 1)), scores, 0))
+    rows = max_output + _STEPS  # the last steps may run past the end
+    end = lax.while_loop(
+        lambda state: (state[0] < max_output) & (state[1] > 0).any(),
+        lambda state: lax.fori_loop(0, _STEPS, step, state),
+        (jnp.int32(0), scores, jnp.zeros(rows, dtype), jnp.zeros(rows, np.int32)),
+    )
+    kept_scores, indices = (x[:max_output] for x in end[2:])
+    real = kept_scores > 0
+    return [
+        rank.take(boxes, jnp.where(real, indices, places[-1])),
+        kept_scores,
+        jnp.where(real, rank.take(classes, indices), -1),
+        jnp.where(real, indices, -1),
+        real.sum(dtype=np.int32),
+    ]
+
+
+def _bell(iou: Array, sigma: Array) -> Array:
+    return jnp.where(sigma > 0, positive_normal(exp_log.exp(exact.divide(-(iou * iou), sigma))), 0)
