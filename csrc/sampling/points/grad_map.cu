@@ -25,7 +25,7 @@ struct Round {
     const int square = squares.Take(number), point = per_query.Take(number), query = queries.Take(number);
     const int member = members.Take(number), plane = number, head = heads.Take(number);
     const int item = groups.Item(first_group + number, member);
-    return {Point<A>::Load(points, item, query, head, point).Place(points, square), plane, item, query};
+    return {PointReader<A>(points, item).At(query, head, point).Place(points, square), plane, item, query};
   }
 
   Points<A> points;
@@ -45,7 +45,7 @@ __global__ __launch_bounds__(kThreads) void FindCellsKernel(const __grid_constan
   if (number >= round.count) return;
   const auto found = round.Find(number);
   int spread = found.query;
-  const int pixel = found.placed.square.Has(0) ? found.placed.rows.top : round.pixels.Take(spread);
+  const int pixel = found.placed.square.Has(0) ? found.placed.pixels.values[0] : round.pixels.Take(spread);
   cells[number] = found.plane * round.pixels.value() + pixel, numbers[number] = number;
 }
 

@@ -30,22 +30,18 @@ __device__ void AddOverTeam(const A (&values)[4], int lane, int lanes, TapWeight
   if (lane < 4) totals.values[lane] += sum;
 }
 
-// A square's taps, and the query whose sample they meet.
-struct alignas(16) Entry {
-  TapRows rows;
-  int kept;  // a bit for each tap
-  int query;
-};
-
 template <typename C, typename T = typename C::Element>
-__global__ __launch_bounds__(kThreads) void GradPointsKernel(const __grid_constant__ GradPointsParams<T> params,
-                                                             const __grid_constant__ QueryPlan<C> plan) {
+__global__ __launch_bounds__(kThreads,
+                             kBlocks<T>) void GradPointsKernel(const __grid_constant__ GradPointsParams<T> params,
+                                                               const __grid_constant__ QueryPlan<C> plan) {
   using A = Wide<T>;
-  __shared__ Entry entries[kThreads];
+  __shared__ TapPixels all_pixels[kThreads];
+  __shared__ int all_queries[kThreads];
   __shared__ TapWeights<A> all_dots[kThreads];
   const Points<A>& points = params.points;
   const TeamShape<C>& shape = plan.shape;
   const auto work = plan.work();
+  const PointReader<A> stored(points, work.item);
   const int total = plan.entries_of_team(), own_slot = shape.Slot(shape.lane());
   const T* map = params.map[work.item] + points.HeadOffset(points.map(), work.head);
   const T* samples = params.samples[work.item] + points.HeadOffset(points.samples(), work.head);
@@ -57,9 +53,8 @@ __global__ __launch_bounds__(kThreads) void GradPointsKernel(const __grid_consta
       const typename C::Reader sample_reader(channels, samples, points.samples().strides());
       typename C::Values sample = {}, values[4];
       for (int lane = 0, query = -1; lane < count; ++lane) {
-        const Entry entry = entries[shape.Slot(lane)];
-        if (entry.query != query) sample = sample_reader.At(query = entry.query);
-        LoadTaps<C>(map_reader, entry.rows, [&](int tap) { return entry.kept >> tap & 1; }, values);
+        if (const int next = all_queries[shape.Slot(lane)]; next != query) sample = sample_reader.At(query = next);
+        LoadTaps<C>(map_reader, all_pixels[shape.Slot(lane)], values);
         A dots[4] = {};
 #pragma unroll
         for (int i = 0; i < C::kCount; ++i) {
@@ -77,19 +72,18 @@ __global__ __launch_bounds__(kThreads) void GradPointsKernel(const __grid_consta
     int turn = first + shape.lane();
     const int number = plan.entries.Take(turn), query = plan.Query(work, turn);
     const bool exists = turn < plan.turns && query < points.queries;
-    const auto point = exists ? Point<A>::Load(points, work.item, query, work.head, number) : Point<A>::Void();
+    const auto point = exists ? stored.At(query, work.head, number) : Point<A>::Void();
     A x = 0, y = 0, factor = 0;
     for (int square = 0; square < points.sampler.squares(); ++square) {
       const Placed<A> placed = point.Place(points, square);
-      const int kept = placed.square.kept();
-      entries[own_slot] = {placed.rows, kept, Min(query, points.queries - 1)};
+      all_pixels[own_slot] = placed.pixels, all_queries[own_slot] = Min(query, points.queries - 1);
       all_dots[own_slot] = {};
       if (!kIsAlone<C>) __syncwarp();
       dot_products(Min(shape.lanes(), total - first));
       if (!kIsAlone<C>) __syncwarp();
       TapWeights<A> dots = all_dots[own_slot];
 #pragma unroll
-      for (int tap = 0; tap < 4; ++tap) dots.values[tap] = kept >> tap & 1 ? dots.values[tap] : 0;  // 0 * inf is NaN
+      for (int tap = 0; tap < 4; ++tap) dots.values[tap] = placed.square.Has(tap) ? dots.values[tap] : 0;
       const auto gradient = placed.square.Differentiate(dots.values, placed.factor);
       x += gradient.x, y += gradient.y, factor += gradient.factor;
     }
@@ -110,6 +104,11 @@ void LaunchGradPoints(CudaStream stream, const GradPointsParams<T>& params, Team
 
 template <typename T>
 void GradPoints(CudaStream stream, const GradPointsParams<T>& params) {
+  if (params.points.pixels == 0) {
+    const int64_t count = params.points.batch * params.points.per_item();
+    if (params.grad_weights) Clear(stream, params.grad_weights, count);
+    return Clear(stream, params.grad_coordinates, 2 * count);
+  }
   WithTeamShape<T>(params.points, params.map.data, params.samples.data,
                    [&](auto shape) { LaunchGradPoints(stream, params, shape); });
 }

@@ -13,21 +13,21 @@ __global__ __launch_bounds__(kThreads) void SampleKernel(const __grid_constant__
                                                          const __grid_constant__ QueryPlan<C> plan) {
   using A = Wide<T>;
   __shared__ TapWeights<A> all_weights[kThreads];
-  __shared__ TapRows all_rows[kThreads];
+  __shared__ TapPixels all_pixels[kThreads];
   const Points<A>& points = params.points;
   const TeamShape<C>& shape = plan.shape;
   const auto work = plan.work();
+  const PointReader<A> stored(points, work.item);
   const int total = plan.entries_of_team(), square_bits = points.sampler.squares() / 2;
 
   const auto place = [&](int entry) {
     const int own = plan.entries.Take(entry), query = plan.Query(work, entry);
     const bool exists = entry < plan.turns && query < points.queries;
-    const auto point =
-        exists ? Point<A>::Load(points, work.item, query, work.head, own >> square_bits) : Point<A>::Void();
+    const auto point = exists ? stored.At(query, work.head, own >> square_bits) : Point<A>::Void();
     const Placed<A> placed = point.Place(points, own & (points.sampler.squares() - 1));
     if (!kIsAlone<C>) __syncwarp();
     all_weights[shape.Slot(shape.lane())] = placed.weights();
-    all_rows[shape.Slot(shape.lane())] = placed.rows;
+    all_pixels[shape.Slot(shape.lane())] = placed.pixels;
     if (!kIsAlone<C>) __syncwarp();
   };
 
@@ -43,9 +43,11 @@ __global__ __launch_bounds__(kThreads) void SampleKernel(const __grid_constant__
       for (int lane = 0; lane < Min(shape.lanes(), total - first); ++lane) {
         const TapWeights<A> weights = all_weights[shape.Slot(lane)];
         typename C::Values values[4];
-        LoadTaps<C>(reader, all_rows[shape.Slot(lane)], [&](int tap) { return IsKept(weights.values[tap]); }, values);
+        LoadTaps<C>(reader, all_pixels[shape.Slot(lane)], values);
 #pragma unroll
-        for (int tap = 0; tap < 4; ++tap) AddScaled(values[tap], weights.values[tap], sums);
+        for (int tap = 0; tap < 4; ++tap) {
+          AddIfKept(values[tap], weights.values[tap], sums);
+        }
         if (--left > 0) continue;
         if (query < points.queries) channels.Store(sums, samples, query, points.samples().strides());
         query += shape.teams(), left = plan.entries.value();
@@ -67,9 +69,8 @@ void LaunchSample(CudaStream stream, const SampleParams<T>& params, TeamShape<C>
 template <typename T>
 void Sample(CudaStream stream, const SampleParams<T>& params) {
   const auto& points = params.points;
-  if (points.per_query == 0) {
-    return CheckCuda(
-        cudaMemsetAsync(params.samples, 0, points.samples().Offset(points.batch) * sizeof(T), stream.handle));
+  if (points.per_query == 0 || points.pixels == 0) {
+    return Clear(stream, params.samples, points.samples().Offset(points.batch));
   }
   WithTeamShape<T>(points, params.map.data, params.samples, [&](auto shape) { LaunchSample(stream, params, shape); });
 }

@@ -79,9 +79,9 @@ struct ScatterPlan {
 };
 
 // Team i takes the chunk that starts in the i-th stretch of kChunk squares, if there is one.
-template <typename C>
-__global__ __launch_bounds__(kThreads) void SumChunksKernel(const __grid_constant__ ScatterPlan<C> plan) {
-  using A = Wide<typename C::Element>;
+template <typename C, typename T = typename C::Element>
+__global__ __launch_bounds__(kThreads, kBlocks<T>) void SumChunksKernel(const __grid_constant__ ScatterPlan<C> plan) {
+  using A = Wide<T>;
   const SortedSquares<A>& sorted = plan.sorted;
   const int chunk = blockIdx.x * plan.shape.teams() + plan.shape.team();
   if (chunk >= sorted.count / kChunk) return;
@@ -102,7 +102,7 @@ __global__ __launch_bounds__(kThreads) void SumChunksKernel(const __grid_constan
       const typename C::Values values = reader.At(sorted.rows[i]);
 #pragma unroll
       for (int tap = 0; tap < 4; ++tap) {
-        if (IsKept(weights.values[tap])) AddScaled(values, weights.values[tap], sums[tap]);
+        AddIfKept(values, weights.values[tap], sums[tap]);
       }
     }
 #pragma unroll
@@ -116,9 +116,9 @@ __global__ __launch_bounds__(kThreads) void SumChunksKernel(const __grid_constan
   }
 }
 
-template <typename C>
-__global__ __launch_bounds__(kThreads) void SumPixelsKernel(const __grid_constant__ ScatterPlan<C> plan) {
-  using A = Wide<typename C::Element>;
+template <typename C, typename T = typename C::Element>
+__global__ __launch_bounds__(kThreads, kBlocks<T>) void SumPixelsKernel(const __grid_constant__ ScatterPlan<C> plan) {
+  using A = Wide<T>;
   const SortedSquares<A>& sorted = plan.sorted;
   int plane = blockIdx.x, tile = plan.tiles.Take(plane), number = 0;
   while (tile >= plan.levels[number].end_tile) ++number;

@@ -24,7 +24,8 @@ template <typename A>
 struct Sampler {
   // `orders` says how often the weights are differentiated in the point's first and second coordinate, up to 3.
   static Sampler Make(Mode mode, Padding padding, Coordinates coordinates, bool align_corners, const int (&orders)[2]) {
-    Sampler sampler = {mode, padding, {}, {}, {}};
+    const bool usual = mode == Mode::kBilinear && padding == Padding::kZeros && orders[0] + orders[1] == 0;
+    Sampler sampler = {mode, padding, usual, {}, {}, {}};
     Scaling<A>& scaling = sampler.scaling;
     scaling.margin = align_corners ? 0 : 0.5;
     if (coordinates != Coordinates::kPixel) {
@@ -51,6 +52,7 @@ struct Sampler {
 
   Mode mode;
   Padding padding;
+  bool usual;  // bilinear, with zeros around the map, and not differentiated
   Scaling<A> scaling;
   A order[2][4];     // for each axis, the polynomial that raises a number to the power of its order
   A basis[2][4][4];  // for each axis and tap, the weight as a polynomial in x - floor(x)
@@ -77,7 +79,9 @@ class Axis {
     }
   }
 
-  // The sampler's mode and padding are arguments, so that a caller can make them constants.
+  // The sampler's mode and padding are arguments, so that a caller can make them constants. `kUsual` promises the
+  // bilinear weights themselves, and not their derivatives, which saves evaluating a polynomial.
+  template <bool kUsual = false>
   JO_HOST_DEVICE AxisTaps<A> Taps(A u, int size, Mode mode, Padding padding) const {
     const A scale = scaling_.per_pixel * A(size) + scaling_.extra, last = A(size - 1);
     bool live = u == u;
@@ -95,8 +99,9 @@ class Axis {
     const int pixel = static_cast<int>(whole);
     const A rate = scale * moved.direction, gain = order_[1] * rate + order_[0];  // a higher derivative is 0
     const auto tap = [&](int i, bool used) {
-      return Tap{pixel + i, bool(used & OnMap(pixel + i, size)), (basis_[i][1] * f + basis_[i][0]) * gain,
-                 basis_[i][1] * rate};
+      const bool kept = used & OnMap(pixel + i, size);
+      if (kUsual) return Tap{pixel + i, kept, i ? f : 1 - f, i ? rate : -rate};
+      return Tap{pixel + i, kept, (basis_[i][1] * f + basis_[i][0]) * gain, basis_[i][1] * rate};
     };
     return Join(tap(0, live), tap(1, live & (mode == Mode::kBilinear)));
   }

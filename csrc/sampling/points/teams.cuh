@@ -10,7 +10,13 @@ namespace jo::points {
 
 // None of these has been tuned on a GPU yet.
 inline constexpr int kThreads = 256;
-inline constexpr int kMostQueriesOfTeam = 8;  // where a query has fewer points than a team has threads
+inline constexpr int kMostTurns = 8;            // queries that a team takes one after another
+inline constexpr int kEnoughThreads = 1 << 21;  // several waves on a large GPU
+
+// The blocks that should fit on a multiprocessor. Left to itself, the compiler saves registers by not overlapping
+// loads.
+template <typename T>
+inline constexpr int kBlocks = sizeof(T) < 8 ? 4 : 2;
 
 // A thread takes 16 bytes of a pixel, or one channel of it. With few channels or channels first, a thread is a team by
 // itself, so that neighbouring threads read neighbouring pixels.
@@ -60,6 +66,11 @@ void WithTeamShape(const Points<Wide<T>>& points, const T* a, const T* b, const 
   launch(TeamShape<Single<T>>(points.channels));
 }
 
+template <typename T>
+void Clear(CudaStream stream, T* array, int64_t count) {
+  CheckCuda(cudaMemsetAsync(array, 0, count * sizeof(T), stream.handle));
+}
+
 // A tap that is skipped has the weight -0, and no other does.
 template <typename A>
 struct alignas(16) TapWeights {
@@ -71,15 +82,15 @@ __device__ bool IsKept(A weight) {
   return BitCast<Bits<sizeof(A)>>(weight) != BitCast<Bits<sizeof(A)>>(-A(0));
 }
 
-// The pixels of a square's taps 0 and 2.
-struct alignas(8) TapRows {
-  int top, bottom;
+// A tap that is skipped has some other pixel of the map, so that a load needs no condition.
+struct alignas(16) TapPixels {
+  int values[4];
 };
 
 template <typename A>
 struct Placed {
   Square<A> square;
-  TapRows rows;
+  TapPixels pixels;
   A factor;
 
   __device__ TapWeights<A> weights() const {
@@ -96,34 +107,50 @@ struct Point {
 
   __device__ static Point Void() { return {A(NAN), A(NAN), 0, 0}; }
 
-  __device__ static Point Load(const Points<A>& points, int item, int query, int head, int number) {
-    const int64_t index = points.Index(query, head, number);
-    Point point = {0, 0, points.weighted() ? points.weights[item][index] : A(1), 0};
-    points.coordinates[item].Visit(
-        [&](const auto* from) { point.u = Widen(from[2 * index]), point.v = Widen(from[2 * index + 1]); });
-    while (number >= points.levels[point.level].end_point) ++point.level;
-    return point;
-  }
-
   __device__ Placed<A> Place(const Points<A>& points, int number) const {
     const Sampler<A>& sampler = points.sampler;
     const Level& on = points.levels[level];
-    const Square<A> square = {Axis<A>(sampler, 0, number % 2).Taps(u, on.width, sampler.mode, sampler.padding),
-                              Axis<A>(sampler, 1, number / 2).Taps(v, on.height, sampler.mode, sampler.padding)};
-    const int pixel = on.first_pixel + square.Pixel(on.width);
-    return {square, {pixel, pixel + on.width}, factor};
+    const auto place = [&](auto usual, int half_x, int half_y, Mode mode, Padding padding) {
+      return Square<A>{Axis<A>(sampler, 0, half_x).template Taps<usual>(u, on.width, mode, padding),
+                       Axis<A>(sampler, 1, half_y).template Taps<usual>(v, on.height, mode, padding)};
+    };
+    const Square<A> square = sampler.usual
+                                 ? place(std::true_type(), 0, 0, Mode::kBilinear, Padding::kZeros)
+                                 : place(std::false_type(), number % 2, number / 2, sampler.mode, sampler.padding);
+    const int top = square.Has(0) ? on.first_pixel + square.Pixel(on.width) : 0;
+    const int right = square.Has(1), bottom = square.Has(2) ? top + on.width : top;
+    return {square, {{top, top + right, bottom, bottom + right}}, factor};
   }
 };
 
-// This thread's channels at a square's four taps, with zeros for one that is skipped. All four loads start at once.
-template <typename C, typename Kept>
-__device__ void LoadTaps(const typename C::Reader& reader, TapRows rows, const Kept& kept,
-                         typename C::Values (&values)[4]) {
-#pragma unroll
-  for (int tap = 0; tap < 4; ++tap) {
-    values[tap] = {};
-    if (kept(tap)) values[tap] = reader.At((tap < 2 ? rows.top : rows.bottom) + tap % 2);
+// The points of one batch item.
+template <typename A>
+class PointReader {
+ public:
+  __device__ PointReader(const Points<A>& points, int item)
+      : points_(points),
+        coordinates_(points.coordinates[item]),
+        weights_(points.weighted() ? points.weights[item] : points.weights.whole) {}
+
+  __device__ Point<A> At(int query, int head, int number) const {
+    const unsigned index = (query * points_.heads + head) * points_.per_query + number;
+    Point<A> point = {0, 0, points_.weighted() ? weights_[index] : A(1), 0};
+    coordinates_.Visit(
+        [&](const auto* from) { point.u = Widen(from[2 * index]), point.v = Widen(from[2 * index + 1]); });
+    while (number >= points_.levels[point.level].end_point) ++point.level;
+    return point;
   }
+
+ private:
+  const Points<A>& points_;
+  Floats<A> coordinates_, weights_;
+};
+
+// This thread's channels at a square's four taps. All four loads start at once.
+template <typename C>
+__device__ void LoadTaps(const typename C::Reader& reader, TapPixels pixels, typename C::Values (&values)[4]) {
+#pragma unroll
+  for (int tap = 0; tap < 4; ++tap) values[tap] = reader.At(pixels.values[tap]);
 }
 
 template <typename A, int kCount, typename Values>
@@ -132,18 +159,38 @@ __device__ void AddScaled(const Values& values, A weight, A (&sums)[kCount]) {
   for (int i = 0; i < kCount; ++i) sums[i] = fma(weight, values[i], sums[i]);
 }
 
+// For more than a few channels the compiler would branch, and start a load only once the one before has been used.
+template <typename A, int kCount, typename Values>
+__device__ void AddIfKept(const Values& values, A weight, A (&sums)[kCount]) {
+  if constexpr (kCount > 4) {
+    const uint32_t mask = IsKept(weight) ? ~0u : 0;
+    const uint4 words = BitCast<uint4>(values);
+    AddScaled(BitCast<Values>(uint4{words.x & mask, words.y & mask, words.z & mask, words.w & mask}), weight, sums);
+  } else if (IsKept(weight)) {
+    AddScaled(values, weight, sums);
+  }
+}
+
 // For the kernels that go by query. A block takes neighbouring queries of one head, since they read much the same
-// pixels. A team takes one of them, or several in turn if that gives more of its threads an entry to place.
+// pixels. A team takes one of them, or several in turn: to give each of its threads an entry to place, and in a large
+// call to share the cost of starting.
 template <typename C>
 struct QueryPlan {
   template <typename A>
   QueryPlan(const Points<A>& points, TeamShape<C> shape, int entries_of_query)
       : shape(shape),
-        turns(Clamp(shape.lanes() / entries_of_query, 1, kMostQueriesOfTeam)),
+        turns(CountTurns(points, shape, entries_of_query)),
         entries(entries_of_query),
         heads(points.heads),
         tiles(CeilDiv(points.queries, turns * shape.teams())),
         grid{int64_t{points.batch} * tiles.value() * points.heads, kThreads} {}
+
+  template <typename A>
+  static int CountTurns(const Points<A>& points, TeamShape<C> shape, int entries_of_query) {
+    const int64_t threads = int64_t{points.batch} * points.queries * points.heads * shape.lanes();
+    const int64_t wanted = Max<int64_t>(shape.lanes() / entries_of_query, threads / kEnoughThreads);
+    return Clamp<int64_t>(wanted, 1, Clamp(points.queries / shape.teams(), 1, kMostTurns));
+  }
 
   struct Work {
     int item, head, first_query;

@@ -137,6 +137,17 @@ def test_unaligned_features_with_many_channels(device, rng):
     assert_close(got, oracle.grid_sample(features, grid, cotangent))
 
 
+@pytest.mark.parametrize("channels", [3, 64])
+def test_millions_of_points(gpu, rng, channels):
+    """Only in so large a call does a thread take several points."""
+    args = (
+        normal(rng, 20, 30, channels),
+        spread(rng, 2**24 // channels, low=-1.1),
+        normal(rng, 2**24 // channels, channels),
+    )
+    assert_close(*(with_gradients(*jax.device_put(args, x)) for x in (gpu, jax.devices("cpu")[0])), 1e-4)
+
+
 def test_a_large_map_is_shared_among_threads(device, rng):
     """Each pixel gets one point, a quarter of a pixel down and to the right."""
     features, cotangent = normal(rng, 2, 300, 280, 3)
@@ -156,6 +167,13 @@ def test_all_points_on_one_pixel(device, dtype):
     features, grid = np.zeros((3, 3, 8), jnp.dtype(dtype)), np.full((8192, 2), 1.5, np.float32)
     gradient = with_gradients(features, grid, np.ones((8192, 8), features.dtype), coordinates="pixel")[1]
     assert gradient[..., 0].tolist() == [[0, 0, 0], [0, 2048, 2048], [0, 2048, 2048]]
+
+
+def test_many_small_maps_get_the_gradients_that_each_gets_alone(device, rng):
+    """The GPU sorts by only some bits of a pixel's number, which here many maps share."""
+    args = normal(rng, 50, 3, 4, 4), spread(rng, 50, 40, low=-1.2), normal(rng, 50, 40, 4)
+    alone = [with_gradients(*item)[1] for item in zip(*args, strict=True)]
+    assert_same(with_gradients(*args)[1], np.stack(alone))
 
 
 def test_a_crowded_items_gradient_does_not_depend_on_its_neighbours(device, rng):

@@ -22,6 +22,7 @@ class PointsCall {
     points.per_query = call.InputSize(coordinates, 2);
     points.channels = map_size(first ? 1 : 3);
     points.pixels = Below(int64_t{height_} * width_, kMostCount + 1, "the number of pixels");
+    Below(points.per_item(), kMostCount + 1, "the number of points");
     points.coordinates = call.FloatInput<A>(coordinates, coordinates_shape());
     if (call.Has(coordinates + 1)) points.weights = call.FloatInput<A>(coordinates + 1, weights_shape());
 
