@@ -64,7 +64,7 @@ class Block {
 
   template <typename T>
   void Store(T* to) const {
-    if constexpr (kCount == 3 && std::is_same_v<T, A>) {
+    if constexpr (kCount == 3 && std::is_same_v<T, float>) {
       memcpy(to, &parts_[0], 2 * sizeof(A));
       to[2] = parts_[0][2];
     } else if constexpr (kCount < 4) {
@@ -163,8 +163,11 @@ struct Slice {
 };
 
 // Covers the channels of some rows with calls `body(row, slice)`. Short slices choose their size once for all rows.
-template <bool kApart, typename A, typename Isa, typename F>
+// Each size is compiled for each type and instruction set, so only float32 has them all.
+template <bool kApart, typename T, typename Isa, typename F>
 void ForEachSlice(Isa, int channels, int rows, const F& body) {
+  using A = Wide<T>;
+  constexpr bool kEverySize = std::is_same_v<T, float>;
   constexpr int kLong = 32;
   int first = 0;
   const auto cover = [&](auto size) {
@@ -177,20 +180,20 @@ void ForEachSlice(Isa, int channels, int rows, const F& body) {
     for (int row = 0; row < rows && first > 0; ++row) {
       for (int channel = 0; channel < first; channel += kLong) body(row, Slice<A, kLong, Isa, false>{channel});
     }
-    cover(std::integral_constant<int, 8>());
+    if constexpr (kEverySize) cover(std::integral_constant<int, 8>());
   }
-  cover(std::integral_constant<int, 4>());
-  cover(std::integral_constant<int, 3>());
+  if constexpr (kEverySize || !kApart) cover(std::integral_constant<int, 4>());
+  if constexpr (kEverySize) cover(std::integral_constant<int, 3>());
   cover(std::integral_constant<int, 1>());
 }
 
 // Runs such a loop in the CPU's widest vectors. The body should capture by value: its copies stay in registers, where
 // any store might change a value that is only referred to.
-template <typename A, typename F>
-void ForEachSlice(const Points<A>& points, int rows, const F& body) {
+template <typename T, typename F>
+void ForEachSlice(const Points<Wide<T>>& points, int rows, const F& body) {
   if (points.channels_first)
-    return Vectorized([&](auto isa) { ForEachSlice<true, A>(isa, points.channels, rows, F(body)); });
-  Vectorized([&](auto isa) { ForEachSlice<false, A>(isa, points.channels, rows, F(body)); });
+    return Vectorized([&](auto isa) { ForEachSlice<true, T>(isa, points.channels, rows, F(body)); });
+  Vectorized([&](auto isa) { ForEachSlice<false, T>(isa, points.channels, rows, F(body)); });
 }
 
 // Where the taps of a run are, in an array with `stride` elements to a pixel, whose first pixel is number `origin`.

@@ -13,7 +13,7 @@ void AddRun(const Points<A>& points, const Run<A>& run, const T* samples, int fi
   const int columns = run.columns, ahead = run.rows;
   const TapsOfRun<A> taps(run, points.channels, first_pixel);
   Vectorized([&](auto isa) {
-    ForEachSlice<false, A>(isa, points.channels, run.rows, [=](int row, auto slice) {
+    ForEachSlice<false, T>(isa, points.channels, run.rows, [=](int row, auto slice) {
       const auto sample = slice.Load(samples + row * stride);
       slice.Prefetch(samples, (row + ahead) * stride);
       for (int i = row * columns; i < (row + 1) * columns; ++i) {
@@ -66,7 +66,7 @@ void SumBand(const GradMapParams<T>& params, int group, int head, const Band& ba
   }
   if (in_place) return;
   Vectorized([&](auto isa) {
-    ForEachSlice<false, A>(isa, channels, pixels, [=](int64_t pixel, auto slice) {
+    ForEachSlice<false, T>(isa, channels, pixels, [=](int64_t pixel, auto slice) {
       slice.Store(slice.Load(sums + pixel * channels), result + pixel * stride);
     });
   });

@@ -11,7 +11,7 @@ void DotProducts(const Points<A>& points, const Run<A>& run, const T* map, const
   const int columns = run.columns, ahead = run.rows;
   const TapsOfRun<A> taps(run, from.pixel);
   for (auto& each : dots) memset(each, 0, run.size() * sizeof(each[0]));
-  ForEachSlice(points, run.rows, [=, &dots](int row, auto slice) {
+  ForEachSlice<T>(points, run.rows, [=, &dots](int row, auto slice) {
     const auto sample = slice.Load(samples + int64_t{row} * to.pixel, to.channel);
     slice.Prefetch(samples, int64_t{row + ahead} * to.pixel);
     for (int i = row * columns; i < (row + 1) * columns; ++i) {

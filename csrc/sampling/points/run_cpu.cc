@@ -8,11 +8,17 @@
 namespace jo::points {
 namespace {
 
-// Calls `body` with `value` as a compile-time constant, which must be one of those listed.
+template <auto kValue>
+using Constant = std::integral_constant<decltype(kValue), kValue>;
+
+// Calls `body` with `value` as a compile-time constant, if it is one of those listed.
 template <auto... kValues, typename Value, typename F>
 void WithConstant(Value value, const F& body) {
-  ((value == kValues ? body(std::integral_constant<Value, kValues>()) : void()), ...);
+  ((value == kValues ? body(Constant<kValues>()) : void()), ...);
 }
+
+// A loop over this many entries needs no code for a remainder. Those past the run's end hold earlier points or zeros.
+int WholeVectors(int count) { return (count + 15) & ~15; }
 
 }  // namespace
 
@@ -35,24 +41,28 @@ void Run<A>::Load(int item, int head) {
   const int stretches = stride == columns ? 1 : rows, length = size() / stretches;
   // `from` has `numbers` values a point. A processor would not by itself fetch stretches that lie so far apart.
   const auto for_each_entry = [&](const auto* from, auto numbers, const auto& body) {
-    Vectorized([=] {
+    const auto loop = [=] {
       for (int stretch = 0; stretch < stretches; ++stretch) {
         const auto* own = from + numbers * (first + stretch * stride);
         if (stretches > 1) Prefetch(own, stretches * stride * numbers * sizeof(*own), length * numbers * sizeof(*own));
 #pragma omp simd
         for (int64_t i = 0; i < length; ++i) body(stretch * length + i, own + numbers * i);
       }
-    });
+    };
+    if constexpr (std::is_same_v<decltype(from), const A*>) {
+      Vectorized(loop);
+    } else {
+      loop();
+    }
   };
   points_.coordinates[item].Visit([&](const auto* from) {
-    for_each_entry(from, std::integral_constant<int, 2>(), [this](int64_t i, const auto* pair) {
+    for_each_entry(from, Constant<2>(), [this](int64_t i, const auto* pair) {
       axes_[0].coordinate[i] = Widen(pair[0]), axes_[1].coordinate[i] = Widen(pair[1]);
     });
   });
   if (!points_.weighted()) return;
   points_.weights[item].Visit([&](const auto* from) {
-    for_each_entry(from, std::integral_constant<int, 1>(),
-                   [this](int64_t i, const auto* weight) { factors_[i] = Widen(*weight); });
+    for_each_entry(from, Constant<1>(), [this](int64_t i, const auto* weight) { factors_[i] = Widen(*weight); });
   });
 }
 
@@ -60,7 +70,7 @@ template <typename A>
 void Run<A>::Place() {
   const Sampler<A>& sampler = points_.sampler;
   const auto place = [&](auto mode, auto padding) {
-    Vectorized([&, count = size()] {
+    Vectorized([&, count = WholeVectors(size())] {
       // A bicubic point's second and fourth squares have the rows of the square before.
       for (int number = 0; number < 2 - square % 2; ++number) {
         const Axis<A> axis(sampler, number, square >> number & 1);
@@ -75,12 +85,13 @@ void Run<A>::Place() {
       }
     });
   };
+  if (sampler.mode == Mode::kDiscrete) place(Constant<Mode::kDiscrete>(), Constant<Padding::kBorder>());
   WithConstant<Padding::kZeros, Padding::kBorder, Padding::kReflection>(sampler.padding, [&](auto padding) {
-    WithConstant<Mode::kBilinear, Mode::kNearest, Mode::kBicubic, Mode::kDiscrete>(
-        sampler.mode, [&](auto mode) { place(mode, padding); });
+    WithConstant<Mode::kBilinear, Mode::kNearest, Mode::kBicubic>(sampler.mode,
+                                                                  [&](auto mode) { place(mode, padding); });
   });
 
-  Vectorized([this, count = size()] {
+  Vectorized([this, count = WholeVectors(size())] {
 #pragma GCC ivdep
     for (int i = 0; i < count; ++i) {
       const Square<A> taps = {axes_[0][i], axes_[1][i]};

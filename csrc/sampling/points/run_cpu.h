@@ -90,7 +90,7 @@ class Run {
       return {pixel[i], count[i], {weight[0][i], weight[1][i]}, {slope[0][i], slope[1][i]}};
     }
     alignas(64) int size[kRunLength], pixel[kRunLength], count[kRunLength];
-    alignas(64) A coordinate[kRunLength], weight[2][kRunLength], slope[2][kRunLength];
+    alignas(64) A coordinate[kRunLength] = {}, weight[2][kRunLength], slope[2][kRunLength];
   };
 
   void FindLevels();
@@ -101,7 +101,7 @@ class Run {
   int begin_, end_;
   int levels_found_from_ = -1;
   alignas(64) int first_pixels_[kRunLength];
-  alignas(64) A factors_[kRunLength];
+  alignas(64) A factors_[kRunLength] = {};
   AxisRun axes_[2];
 };
 

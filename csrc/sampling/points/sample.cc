@@ -18,14 +18,14 @@ void AddRun(const Points<A>& points, const Run<A>& run, const T* map, A* sums, T
     taps.ForEach(
         i, [&](int, int64_t offset, A weight) { total.AddScaled(slice.Load(map + offset, from.channel), weight); });
   };
-  if (first && last && columns == 1) {
-    return ForEachSlice(points, run.rows, [=](int64_t row, auto slice) {
+  if (std::is_same_v<T, float> && first && last && columns == 1) {  // most grids, where these tests would show
+    return ForEachSlice<T>(points, run.rows, [=](int64_t row, auto slice) {
       typename decltype(slice)::Values total = {};
       add(row, slice, total);
       slice.Store(total, samples + row * to.pixel, to.channel);
     });
   }
-  ForEachSlice(points, run.rows, [=](int64_t row, auto slice) {
+  ForEachSlice<T>(points, run.rows, [=](int64_t row, auto slice) {
     typename decltype(slice)::Values total = {};
     slice.Prefetch(samples, (row + ahead) * to.pixel);
     if (!first) total = slice.Load(sums + row * channels);

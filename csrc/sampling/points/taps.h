@@ -25,6 +25,7 @@ struct Sampler {
   // `orders` says how often the weights are differentiated in the point's first and second coordinate, up to 3.
   static Sampler Make(Mode mode, Padding padding, Coordinates coordinates, bool align_corners, const int (&orders)[2]) {
     const bool usual = mode == Mode::kBilinear && padding == Padding::kZeros && orders[0] + orders[1] == 0;
+    if (mode == Mode::kDiscrete) padding = Padding::kBorder;
     Sampler sampler = {mode, padding, usual, {}, {}, {}};
     Scaling<A>& scaling = sampler.scaling;
     scaling.margin = align_corners ? 0 : 0.5;
