@@ -13,7 +13,9 @@ inline bool UsesMps() {
   constexpr auto kMpsEnabled = static_cast<cudaDeviceAttr>(133);
   int device, enabled = 0;
   CheckCuda(cudaGetDevice(&device));
-  return cudaDeviceGetAttribute(&enabled, kMpsEnabled, device) == cudaSuccess && enabled;
+  if (cudaDeviceGetAttribute(&enabled, kMpsEnabled, device) == cudaSuccess) return enabled;
+  cudaGetLastError();  // as in CheckCuda
+  return false;
 }
 
 inline bool MayCooperate(CudaStream stream) {

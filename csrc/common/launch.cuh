@@ -35,6 +35,7 @@ struct CudaError : std::runtime_error {
 
 inline void CheckCuda(cudaError_t error) {
   if (error == cudaSuccess) return;
+  cudaGetLastError();  // clears the error, which CUB would otherwise report as its own in a later call
   std::string message = cudaGetErrorString(error);
   if (error == cudaErrorNoKernelImageForDevice || error == cudaErrorUnsupportedPtxVersion) {
     message +=

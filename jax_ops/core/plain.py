@@ -13,22 +13,30 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jax_ops.core import compat
 from jax_ops.core.options import chosen_implementation
 from jax_ops.core.sharding.lowering import lower_without_a_mesh
 
 Form = Callable[..., Sequence[Array]]
 Summed = tuple[tuple[int, ...], ...]  # for each result, the batch axes that it is summed over; empty for none at all
 
+# In an exported module, each plain form is a function whose name starts with this. Saved programs depend on it.
+FUNCTION_NAME = "jax_ops_plain_form"
+
 
 def lower(ctx: Any, form: Form, values: Sequence[Any]) -> Any:
     """Lowers `form(*operands)` under settings of its own, so that the user's cannot change what it computes."""
-    wide = any(x.dtype.itemsize == (16 if x.dtype.kind == "c" else 8) for x in (*ctx.avals_in, *ctx.avals_out))
+    avals = (*ctx.avals_in, *ctx.avals_out)
+    wide = any(x.dtype.itemsize == (16 if x.dtype.kind == "c" else 8) for x in avals)
+    if any(jax.export.is_symbolic_dim(size) for x in avals for size in x.shape):
+        wide |= jax.dtypes.canonicalize_dtype(np.int64) == np.int64  # the module holds its sizes in that type
 
     def whole(*operands: Array) -> list[Array]:
         results = form(*operands)
         assert [x.dtype for x in results] == [x.dtype for x in ctx.avals_out], (results, ctx.avals_out)
         return [jnp.broadcast_to(x, like.shape) for x, like in zip(results, ctx.avals_out, strict=True)]
 
+    whole.__name__ = whole.__qualname__ = FUNCTION_NAME
     with (
         chosen_implementation("xla"),
         jax.enable_x64(wide),
@@ -37,7 +45,7 @@ def lower(ctx: Any, form: Form, values: Sequence[Any]) -> Any:
         jax.numpy_dtype_promotion("standard"),
         jax.default_matmul_precision("highest"),
     ):
-        return lower_without_a_mesh(ctx, whole, values)
+        return lower_without_a_mesh(ctx, jax.jit(whole) if compat.is_exporting(ctx) else whole, values)
 
 
 def for_each_item(form: Form) -> Form:

@@ -15,6 +15,8 @@ from jax.interpreters import mlir
 from jaxlib.mlir import passmanager
 from jaxlib.mlir.dialects import stablehlo
 
+from jax_ops.core import plain
+
 ir: Any = mlir.ir
 hlo: Any = stablehlo
 
@@ -122,6 +124,8 @@ class _Walk:
 
     def op(self, op: Any, states: list[State], known: dict[Any, State], edit: bool) -> list[State]:
         kind = op.name.partition(".")[2]
+        if kind == "call" and op.attributes["callee"].value.startswith(plain.FUNCTION_NAME):
+            kind = "custom_call"  # it is as linear as its kernel, though its steps work on bits
         if kind == "call":
             return self.call(op, states, edit)
         if kind == "while":

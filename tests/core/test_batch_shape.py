@@ -31,7 +31,7 @@ CALLS = {
     "shared boxes to encode": (jo.encode_boxes, [boxes(5), boxes(2, 5)], [(2, 5, 4)] * 2),
     "boxes for each class": (jo.clip_boxes, [boxes(2, 5, 3), lambda _: SIZES[:, None]], [(2, 5, 3, 4), (2, 5, 2)]),
     "one table": (jo.take_valid, [floats(5), labels(2, 7)], [(2, 5), (2, 7)]),
-    "one table of rows": (jo.take_valid, [floats(5, 2), labels(5, 3, 7)], [(5, 3, 5, 2), (5, 3, 7)]),
+    "one table of rows": (jo.take_valid, [floats(1, 1, 5, 2), labels(5, 3, 7)], [(5, 3, 5, 2), (5, 3, 7)]),
     "shared boxes to suppress": (
         lambda *args: jo.multiclass_nms(*args, 0.5, max_output=4),
         [boxes(6), floats(2, 6, 3)],
@@ -80,6 +80,7 @@ def test_it_equals_the_call_on_copies(device, rng, name):
         (lambda: jo.nms(np.ones((3, 4)), np.ones((3, 3)), 0.5), "For a score per class"),
         (lambda: jo.roi_align(np.ones((2, 4, 4, 3)), np.ones((2, 4)), 2), "pass image_index"),
         (lambda: jo.take_valid(np.ones((5, 4)), np.ones((2, 3), int)), r"pass x\[None\]"),
+        (lambda: jo.take_valid(np.ones((2, 7)), np.ones((6, 2, 5), int)), r"x must have shape \(6, 2, N, ...\)"),
         (lambda: jo.nms(np.ones((1, 3, 4)), np.ones((2, 3)), np.ones(3)), r"iou_threshold .* \(2,\), got shape \(3,\)"),
         (
             lambda: jo.sample_matches(jo.Matches(*np.ones((3, 2, 5), int)), key=jax.random.key(0)[None]),
@@ -90,3 +91,12 @@ def test_it_equals_the_call_on_copies(device, rng, name):
 def test_likely_mistakes_are_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("shape", [(5,), (1, 5), (2, 5)], ids=str)
+def test_a_table_of_numbers_on_an_explicit_mesh(rng, shape):
+    mesh = jax.make_mesh((2,), ("a",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+    args, run = (normal(rng, *shape), labels(2, 4)(rng)), jax.jit(with_gradients(jo.take_valid))
+    expected = run(*args)
+    with jax.set_mesh(mesh):
+        assert_close(run(*(jax.device_put(x, jax.P("a") if len(x) == 2 else jax.P()) for x in args)), expected)

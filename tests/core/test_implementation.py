@@ -10,7 +10,7 @@ import pytest
 
 import jax_ops as jo
 from jax_ops.core import implementation, library
-from tests.inputs import assert_close, clustered_boxes, f32, normal, python
+from tests.inputs import assert_close, assert_same, clustered_boxes, f32, normal, python
 
 BOXES = f32([[0, 0, 4, 2], [0, 0, 2, 2]])
 
@@ -139,3 +139,31 @@ def test_a_program_keeps_the_implementation_that_it_was_exported_with(device, tm
         assert program(BOXES, BOXES).tolist() == [[1, 0.5], [0.5, 1]]
         got, expected = (jax.grad(lambda a, f=f: f(a, BOXES + 0.5).sum())(BOXES) for f in (program, jo.box_iou))
         np.testing.assert_allclose(got, expected, 1e-6)
+
+
+@pytest.mark.parametrize(("op", "dtype"), [(jo.divide, np.float32), (jo.multiply, jnp.bfloat16)])
+def test_a_plain_form_in_a_program_leaves_out_terms_that_nobody_asked_for(op, dtype):
+    """The square root has an infinite derivative at 0, and the plain forms' work on bits must not hide the zero."""
+
+    def function(x, y, z):
+        return op(x, y), z * 2
+
+    platforms = ["cpu", "cuda", "tpu"]
+    x, y, z = jnp.array([[1, 2], [2, 4], [0, 0]], dtype)
+
+    def derivatives(function):
+        def total(x):
+            a, b = function(x, y, z)
+            return a + jnp.sqrt(b)
+
+        pull = jax.vjp(lambda x: function(x, y, z)[0], x)[1]
+        return jax.jvp(total, (x,), (x,)), jax.jvp(pull, (x,), (y,))
+
+    assert_close(derivatives(jo.export_program(function, x, y, z, platforms=platforms)), derivatives(function))
+
+
+def test_a_plain_form_takes_a_symbolic_batch_under_x64(device, rng, x64):
+    shape, boxes = jax.export.symbolic_shape("b, 3, 4"), clustered_boxes(rng, 2, 3)
+    with jo.options(implementation="xla"):
+        program = jo.export_program(lambda x: jo.box_iou(x, x), jax.ShapeDtypeStruct(shape, np.float32), order=0)
+    assert_same(program(boxes), jo.box_iou(boxes, boxes))

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 
 from jax_ops.core import compat
 from jax_ops.core.batch_shape import BatchShape
+from jax_ops.core.batched import broadcast_like
 from jax_ops.core.checks import Checks, as_int32
 from jax_ops.core.jit import jit
 
@@ -29,8 +30,8 @@ def take_valid(x: ArrayLike, indices: ArrayLike, *, fill: ArrayLike = 0) -> Arra
     Rows that are not taken get a gradient of exactly 0. A row taken several times sums its gradient in a fixed order.
 
     Args:
-        x: `[..., N, *rest]`, of any dtype. With fewer axes than `indices`, it is one table `[N, *rest]` for the whole
-            batch. Otherwise it starts with every batch axis, and those broadcast.
+        x: `[..., N, *rest]`, of any dtype. It starts with every batch axis, and those broadcast. A vector `[N]`
+            may leave them out.
         indices: Integers `[..., K]`; their leading axes are the batch axes. Any outside `0 .. N-1` is padding.
         fill: A scalar, or a row that broadcasts to `rest`. It is converted to the dtype of `x`, and an integer that
             is too large for that is refused.
@@ -58,9 +59,9 @@ def _take_valid(x: Array, indices: Array, fill: Array) -> Array:
     if indices.ndim == 0:
         _check.fail(ValueError, "indices", "have shape [..., K]", indices.shape)
     batch, axis = BatchShape(_check, indices, 1), indices.ndim - 1
-    if 0 < x.ndim <= axis:
+    if x.ndim == 1:
         x = jax.lax.expand_dims(x, range(axis))
-    if x.ndim == 0 or not batch.includes(x, x.shape[axis:]):
+    if x.ndim <= axis or not batch.includes(x, x.shape[axis:]):
         form = ", ".join([*map(str, batch.shape), "N", "..."])
         hint = f"To share one table with the whole batch, pass x[{', '.join(['None'] * axis)}]." * (axis * x.ndim > 0)
         _check.fail(ValueError, "x", f"have shape ({form}) to match indices {indices.shape}", x.shape, hint)
@@ -72,7 +73,7 @@ def _take_valid(x: Array, indices: Array, fill: Array) -> Array:
     indices = as_int32(indices)
     valid = (indices >= 0) & (indices < n)
     rows = _gather(_with_a_row(x, axis), jnp.where(valid, indices, 0))
-    fill = jnp.broadcast_to(fill, rows.shape).astype(x.dtype)  # in this order, its gradient is summed in its own dtype
+    fill = broadcast_like(fill, jax.typeof(rows)).astype(x.dtype)  # so its gradient is summed in its own dtype
     return jnp.where(_over_rows(valid, rows), rows, fill)
 
 
