@@ -18,6 +18,10 @@ from jax_ops.detection.boxes.iou import box_iou
 from jax_ops.detection.heads.anchored import generate_proposals, retinanet_detection_output
 from jax_ops.detection.heads.detections import Detections
 from jax_ops.detection.heads.multiclass import multiclass_nms
+from jax_ops.detection.masks.crop import crop_masks
+from jax_ops.detection.masks.matrix_nms import matrix_nms
+from jax_ops.detection.masks.measure import mask_iou, masks_to_boxes
+from jax_ops.detection.masks.paste import assemble_masks, paste_masks
 from jax_ops.detection.nms.nms import Selection, nms
 from jax_ops.detection.nms.soft import soft_nms
 from jax_ops.detection.nms.take import take_valid
@@ -58,10 +62,12 @@ __all__ = [
     "add",
     "as_strided",
     "as_strided_add",
+    "assemble_masks",
     "box_iou",
     "cast",
     "clip_boxes",
     "convert_boxes",
+    "crop_masks",
     "decode_boxes",
     "deform_conv",
     "deformable_attention",
@@ -77,12 +83,16 @@ __all__ = [
     "kernels",
     "linear_sum_assignment",
     "load_program",
+    "mask_iou",
+    "masks_to_boxes",
     "match_boxes",
+    "matrix_nms",
     "multiclass_nms",
     "multiply",
     "multiscale_roi_align",
     "nms",
     "options",
+    "paste_masks",
     "register_with_flax",
     "resnet_unit",
     "retinanet_detection_output",

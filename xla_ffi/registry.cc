@@ -2,6 +2,7 @@
 // error for an unsupported dtype all read this list.
 #include "xla_ffi/detection/boxes/box_iou.h"
 #include "xla_ffi/detection/heads/head.h"
+#include "xla_ffi/detection/masks/masks.h"
 #include "xla_ffi/detection/nms/nms.h"
 #include "xla_ffi/detection/nms/soft_nms.h"
 #include "xla_ffi/detection/targets/assignment.h"
@@ -51,6 +52,9 @@ std::vector<Kernel> Registry() {
       Declare<points::SampleHandler>("sample_points", FloatTypes()),
       Declare<points::GradMapHandler>("sample_points_grad_map", FloatTypes()),
       Declare<points::GradPointsHandler>("sample_points_grad_points", FloatTypes()),
+      Declare<masks::PasteHandler>("paste_masks", BoxTypes()),
+      Declare<masks::AssembleHandler>("assemble_masks", BoxTypes()),
+      Declare<masks::CropHandler>("crop_masks", masks::BitmapTypes()),
       Declare<RowConvHandler<false>>("row_conv", FloatTypes()),
       Declare<RowConvHandler<true>>("row_conv_grad", FloatTypes()),
       Declare<PassHandler<MomentsPass>>("resnet_unit_moments", FloatTypes()),

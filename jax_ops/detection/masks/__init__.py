@@ -1,0 +1,1 @@
+"""Instance masks: pasting them into images, cropping training targets, and measuring them."""
