@@ -4,32 +4,24 @@ The network is the example's shallow one, freshly initialised, with 5 levels, 3 
 512 sampled regions an image, and 80 classes. Both steps run the same layers, losses and update.
 """
 
-import argparse
-import statistics
-import time
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 import jax_ops as jo
-from benchmarks import workloads
+from benchmarks import whole_step, workloads
 from benchmarks.contest import over_images
 from benchmarks.detection.heads import proposals
 from benchmarks.detection.targets import match, rpn_targets, sample
 from benchmarks.sampling.bilinear import in_float32
 from benchmarks.sampling.roi_align import multiscale
+from benchmarks.whole_step import SCHEDULE
 from examples.faster_rcnn.model import Detector
-from examples.faster_rcnn.scenes import Scenes
 from examples.faster_rcnn.step import LOSSES, initial_state, train_step
-
-MAX_OBJECTS = 100
-SCHEDULE = 90_000  # steps; it only sets the learning rate
 
 
 class PlainOps:
@@ -81,47 +73,14 @@ def coco_detector(width: int, dtype: str) -> Detector:
     return Detector(width, workloads.CLASSES, **anchors, canonical_size=224, proposals=1000, regions=512, dtype=dtype)
 
 
-def coco_scenes(batch: int) -> Scenes:
-    """Images of noise, each with 1 to `MAX_OBJECTS` objects."""
-    rng = np.random.default_rng(0)
-    images = rng.random((batch, workloads.HEIGHT, workloads.WIDTH, 3), np.float32)
-    valid = np.arange(MAX_OBJECTS) <= rng.integers(MAX_OBJECTS, size=(batch, 1))
-    boxes = np.stack([workloads.objects(rng, MAX_OBJECTS) for _ in range(batch)]) * valid[..., None]
-    labels = np.where(valid, rng.integers(workloads.CLASSES, size=valid.shape, dtype=np.int32), -1)
-    return jax.device_put(Scenes(images, boxes, labels))
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.detector_step", description=__doc__)
-    add = partial(parser.add_argument, help="default: %(default)s")
-    add("--batch", type=int, default=8)
-    add("--width", type=int, default=256)
-    add("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
-    add("--repeats", type=int, default=20)
-    args = parser.parse_args()
-    if min(args.batch, args.width, args.repeats) < 1 or args.width % 8:
-        parser.error("--batch, --width and --repeats must be at least 1, and --width a multiple of 8")
-
-    model, scenes = coco_detector(args.width, args.dtype), coco_scenes(args.batch)
+    args = whole_step.parse("detector_step", __doc__, batch=8)
+    model, scenes = coco_detector(args.width, args.dtype), whole_step.coco_scenes(args.batch, args.size)
     state = initial_state(model, SCHEDULE, jax.random.key(0))
-    print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}. The median of {args.repeats} steps.")
-    print(f"{args.batch} images of {workloads.HEIGHT} x {workloads.WIDTH}, {args.width} channels of {args.dtype}.")
-    print(f"Losses are {', '.join(LOSSES)}. They differ a little, as each version draws its own samples.\n")
-    print("| Ops | Step, ms | Scratch, GB | Losses |\n| --- | ---: | ---: | --- |", flush=True)
-    with ThreadPoolExecutor() as pool:
-        compiling = [
-            pool.submit(train_step.lower(model, SCHEDULE, state, scenes, ops).compile) for ops in (jo, PlainOps)
-        ]
-    for name, compiled in zip(("jax_ops", "plain JAX"), compiling, strict=True):
-        step = compiled.result()
-        losses = ", ".join(f"{loss:.3f}" for loss in np.asarray(step(state, scenes)[1]))
-        seconds = []
-        for _ in range(args.repeats):
-            start = time.perf_counter()
-            jax.block_until_ready(step(state, scenes))
-            seconds.append(time.perf_counter() - start)
-        scratch = step.memory_analysis().temp_size_in_bytes
-        print(f"| {name} | {statistics.median(seconds) * 1e3:.1f} | {scratch / 1e9:.2f} | {losses} |", flush=True)
+    whole_step.describe(args)
+    print(f"Losses are {', '.join(LOSSES)}. They differ a little, as each version draws its own samples.")
+    ours, plain = (train_step.lower(model, SCHEDULE, state, scenes, ops) for ops in (jo, PlainOps))
+    whole_step.compare(ours, plain, (state, scenes), args.repeats)
 
 
 if __name__ == "__main__":

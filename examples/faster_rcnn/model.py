@@ -8,38 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 
 import jax_ops as jo
+from examples.training.backbone import Pyramid
 
 BINS = 7  # a region is pooled to BINS x BINS
-GROUPS = 8  # of channels that are normalised together
 
 _near_zero = nn.initializers.normal(0.01)
-
-
-class Pyramid(nn.Module):
-    """A residual stage for each level on the way up, and on the way down each level adds the coarser one.
-
-    All levels have one width, which spares the lateral projections and leaves few convolutions to tune.
-    """
-
-    width: int
-    levels: int
-    dtype: Any
-
-    @nn.compact
-    def __call__(self, images: Array) -> list[Array]:
-        def layer(x: Array, size: int = 3, stride: int = 1) -> Array:
-            x = nn.Conv(self.width, (size, size), stride, use_bias=False, dtype=self.dtype)(x)
-            return nn.GroupNorm(GROUPS, dtype=self.dtype)(x)
-
-        x, stages = 2 * images - 1, []
-        for size, stride in [(4, 4)] + [(3, 2)] * (self.levels - 1):
-            x = nn.relu(layer(x, size, stride))
-            x = nn.relu(x + layer(nn.relu(layer(x))))
-            stages.append(x)
-        for i in reversed(range(self.levels - 1)):
-            _, height, width, _ = stages[i].shape
-            stages[i] += stages[i + 1].repeat(2, 1).repeat(2, 2)[:, :height, :width]
-        return [layer(x) for x in stages]
 
 
 class ProposalHead(nn.Module):

@@ -5,7 +5,7 @@
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,43 +14,22 @@ from jax import Array
 
 import jax_ops as jo
 from examples.faster_rcnn.model import BINS, Detector
-from examples.faster_rcnn.scenes import Scenes
+from examples.training.scenes import Scenes
+from examples.training.update import State, first_state, update
 
-PEAK_RATE = 2e-3
 REGION_WEIGHTS = (10, 10, 5, 5)  # the second stage's corrections are small; these bring them near unit variance
 LOSSES = ("objectness", "proposal boxes", "classes", "final boxes")
 
 
-class State(NamedTuple):
-    variables: Any
-    moments: optax.OptState
-    key: Array
-
-
-def optimizer(steps: int) -> optax.GradientTransformation:
-    rate = optax.warmup_cosine_decay_schedule(PEAK_RATE / 100, PEAK_RATE, steps // 10, steps)
-    return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate, b2=0.99, weight_decay=0.05))
-
-
 @partial(jax.jit, static_argnames=("model", "steps"))
 def initial_state(model: Detector, steps: int, key: Array) -> State:
-    key, for_weights = jax.random.split(key)
-    variables = model.init(for_weights, method="touch_every_layer")
-    return State(variables, optimizer(steps).init(variables), key)
+    return first_state(partial(model.init, method="touch_every_layer"), steps, key)
 
 
 @partial(jax.jit, static_argnames=("model", "steps", "ops"))
 def train_step(model: Detector, steps: int, state: State, scenes: Scenes, ops: Any = jo) -> tuple[State, Array]:
     """One of `steps` updates. It returns the next state, and the `LOSSES` before the update."""
-    key, for_samples = jax.random.split(state.key)
-
-    def total(variables: Any) -> tuple[Array, Array]:
-        parts = losses(model.bind(variables), scenes, for_samples, ops)
-        return parts.sum(), parts
-
-    gradients, parts = jax.grad(total, has_aux=True)(state.variables)
-    updates, moments = optimizer(steps).update(gradients, state.moments, state.variables)
-    return State(optax.apply_updates(state.variables, updates), moments, key), parts
+    return update(lambda variables, key: losses(model.bind(variables), scenes, key, ops), steps, state)
 
 
 def losses(model: Detector, scenes: Scenes, key: Array, ops: Any) -> Array:

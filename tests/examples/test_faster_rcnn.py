@@ -9,8 +9,9 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jax_ops as jo
-from examples.faster_rcnn import scenes, score, step, train
+from examples.faster_rcnn import step, train
 from examples.faster_rcnn.model import Detector
+from examples.training import loop, scenes, score
 
 STEPS, BATCH, SIZE, WIDTH = 60, 4, 64, 16
 
@@ -47,7 +48,7 @@ def test_boxes_fit_the_ink():
 
 def test_the_loss_falls(tmp_path, capsys):
     setting = f"--steps={STEPS} --batch={BATCH} --size={SIZE} --width={WIDTH} --held-out=8".split()
-    history = train.train(train.parse([*setting, "--out", str(tmp_path)]))
+    history = loop.train(train.recipe(Detector(width=WIDTH), STEPS), train.parse([*setting, "--out", str(tmp_path)]))
     assert history.shape == (STEPS, len(step.LOSSES))
     first, last = history[:3].mean(0), history[-10:].mean(0)
     assert last.sum() < 0.7 * first.sum()

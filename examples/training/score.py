@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import jax_ops as jo
-from examples.faster_rcnn.scenes import Scenes
+from examples.training.scenes import Scenes
 
 
 def average_precision(scenes: Scenes, found: jo.Detections) -> tuple[float, float]:

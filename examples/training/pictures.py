@@ -1,5 +1,6 @@
 """Draws the loss curve and the detections."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import matplotlib
@@ -8,19 +9,18 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 import jax_ops as jo
-from examples.faster_rcnn.step import LOSSES
 
 MIN_SCORE = 0.5
 
 
-def draw_losses(history: np.ndarray, path: Path) -> None:
-    """`history` has a row of `LOSSES` for each step. Neighbouring steps are averaged, down to 200 points."""
+def draw_losses(history: np.ndarray, names: Sequence[str], path: Path) -> None:
+    """`history` has a row a step and a column a name. Neighbouring steps are averaged, down to 200 points."""
     runs = np.array_split(np.arange(len(history)), min(len(history), 200))
     steps, means = [run.mean() + 1 for run in runs], np.stack([history[run].mean(0) for run in runs])
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.add_subplot(xlabel="step", ylabel="loss", yscale="log")
     axes.plot(steps, means.sum(1), color="black", label="total")
-    axes.plot(steps, means, linewidth=1, label=LOSSES)
+    axes.plot(steps, means, linewidth=1, label=names)
     axes.grid(alpha=0.3)
     axes.legend()
     figure.savefig(path, dpi=120)
