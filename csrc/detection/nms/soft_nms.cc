@@ -1,6 +1,6 @@
 // Soft NMS on the CPU.
 // Strategy: a task takes an image. A step finds the candidates near the kept box with a vector pass, and gathers them,
-//   so that the exponentials also fill whole vectors. Each tile of candidates remembers its best score.
+//   so that only they take an exponential. Each tile of candidates remembers its best score.
 // Bound: arithmetic, with one test for each pair of a kept box and a candidate.
 #include "csrc/detection/nms/soft_nms.h"
 
@@ -17,7 +17,6 @@ namespace {
 using namespace soft_nms;
 
 constexpr int kTile = 512;
-constexpr int kLanes = 16;  // in the widest vector
 
 // Scores are not negative, so their bits are in order, and integers reduce faster.
 template <typename T>
@@ -49,17 +48,17 @@ int ListNear(const Candidates<T> all, int first, int count, const Box<T> reach, 
 }
 
 template <typename T>
-void Decay(const Rule<T> rule, const Candidates<T>& all, const Box<T> kept, const int* places, int count) {
-  for (int first = 0; first < count; first += kLanes) {
-    T x1[kLanes], y1[kLanes], x2[kLanes], y2[kLanes], scores[kLanes];
-    for (int i = 0; i < kLanes; ++i) {
-      const int at = places[Min(first + i, count - 1)];
-      x1[i] = all.x1[at], y1[i] = all.y1[at], x2[i] = all.x2[at], y2[i] = all.y2[at], scores[i] = all.scores[at];
-    }
-#pragma omp simd
-    for (int i = 0; i < kLanes; ++i) scores[i] = rule.Decayed(scores[i], {x1[i], y1[i], x2[i], y2[i]}, kept);
-    for (int i = 0; i < Min(kLanes, count - first); ++i) all.scores[places[first + i]] = scores[i];
+void Decay(const Rule<T> rule, const Candidates<T> all, const Box<T> kept, const int* places, int count) {
+  T scores[kTile], ious[kTile], bells[kTile];
+  for (int i = 0; i < count; ++i) {
+    scores[i] = all.scores[places[i]], ious[i] = rule.IouOf(all.BoxAt(places[i]), kept);
+    bells[i] = rule.Exponent(ious[i]);
   }
+  if (rule.gaussian) {
+    for (int i = 0; i < count; ++i) bells[i] = Exp(bells[i]);
+  }
+  for (int i = 0; i < count; ++i) scores[i] = rule.Decayed(scores[i], ious[i], bells[i]);
+  for (int i = 0; i < count; ++i) all.scores[places[i]] = scores[i];
 }
 
 // Applies the candidate at `kept` to the others, and updates the best score of each tile.

@@ -66,9 +66,17 @@ struct Rule {
 
   // What is left of the score of a box that has the label of a kept one.
   JO_HOST_DEVICE T Decayed(T score, const Box<T>& box, const Box<T>& kept) const {
-    const T iou = Iou(kept, kept.Area(offset), box, box.Area(offset), offset);
-    const T bell = PositiveNormal(static_cast<T>(Exp(-(iou * iou) / sigma)));
-    const T factor = gaussian ? (sigma > 0 ? bell : T(0)) : 1 - iou;
+    const T iou = IouOf(box, kept);
+    return Decayed(score, iou, gaussian ? static_cast<T>(Exp(Exponent(iou))) : T(0));
+  }
+
+  // The same in stages, which the CPU gives a loop each. `bell` is the exponential of `Exponent(iou)`.
+  JO_HOST_DEVICE T IouOf(const Box<T>& box, const Box<T>& kept) const {
+    return Iou(kept, kept.Area(offset), box, box.Area(offset), offset);
+  }
+  JO_HOST_DEVICE T Exponent(T iou) const { return -(iou * iou) / sigma; }
+  JO_HOST_DEVICE T Decayed(T score, T iou, T bell) const {
+    const T factor = gaussian ? PositiveNormal(sigma > 0 ? bell : T(0)) : 1 - iou;
     return iou > iou_threshold ? UnlessDropped(score * factor) : score;
   }
 

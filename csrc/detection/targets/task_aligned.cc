@@ -44,7 +44,6 @@ struct Insiders {
   template <IouKind kKind>
   void Measure(const Box<T> truth, T angle) {
     Vectorized([&] {
-#pragma omp simd
       for (int i = 0; i < kRun; ++i)
         overlaps[i] = PositiveOverlap<kKind, T>(truth, angle, {x1[i], y1[i], x2[i], y2[i]});
     });
