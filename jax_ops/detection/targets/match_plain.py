@@ -1,7 +1,7 @@
 """The matching of csrc/detection/targets/match.h in `jax.numpy`.
 
-One pass finds each ground truth's top IoU, and a second each box's best ground truth. Both are reductions that compute
-their IoUs as they go, since that is cheaper than storing them.
+One pass finds each ground truth's top IoU, and a second each box's best ground truth. Both compute their IoUs as they go,
+so no table of pairs is stored. The second is unrolled, because XLA would store the IoUs for a reduction over them.
 
 An exactly rounded IoU costs about three times as much as one from XLA's own division. So the first pass only estimates
 the tops. In the rare batch where their last bits could decide whether a box is near one, both passes run again.
@@ -9,28 +9,43 @@ the tops. In the rare batch where their last bits could decide whether a box is 
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jax_ops.core.axes import in_parts
 from jax_ops.core.plain import map_batch
-from jax_ops.detection.boxes.exact import to_bits
-from jax_ops.detection.boxes.plain import Box, corners, iou, shared_and_union
+from jax_ops.detection.boxes.exact import positive_quotient, to_bits
+from jax_ops.detection.boxes.plain import Box, area, corners, shared_area
 
 POSITIVE, NEGATIVE, IGNORED = np.int32(1), np.int32(0), np.int32(-1)
 
 _NEAR = 1e-5  # to a top IoU
-_GROUP = 31  # ground truths at a time; from 32 on, XLA spreads each box's reduction over a warp of the GPU
+_GROUP = 16  # ground truths in one pass over the boxes; more would take longer to compile
 
-Overlap = Callable[[Box, Box, int], Array]
+Quotient = Callable[[Array, Array], Array]
 
 
-def _estimated_iou(a: Box, b: Box, offset: int) -> Array:
-    """Within three units in the last place, but it may be negative or NaN where the IoU is 0."""
-    return jnp.divide(*shared_and_union(a, b, offset))
+class _Shapes(NamedTuple):
+    corners: Box
+    areas: Array
+
+    @classmethod
+    def of(cls, boxes: Array, offset: int) -> "_Shapes":
+        return cls(corners(boxes), area(corners(boxes), offset))
+
+
+def _shared_and_union(a: _Shapes, b: _Shapes, offset: int) -> tuple[Array, Array]:
+    shared = shared_area(a.corners, b.corners, offset)
+    return shared, (a.areas + b.areas) - shared
+
+
+def _estimated_quotient(a: Array, b: Array) -> Array:
+    """`positive_quotient` to within three units in the last place."""
+    return jnp.where(a / b > 0, a / b, 0)
 
 
 def _compare(relation: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
@@ -49,44 +64,41 @@ def _is_inside(boxes: Array, image_size: Array, margin: Array, offset: int) -> A
     return (starts & ends).all(1)
 
 
-def _merge(a: tuple[Array, ...], b: tuple[Array, ...]) -> tuple[Array, ...]:
-    """Each is an IoU, its ground truth, and the least gap to a top. Equal IoUs go to the lower ground truth."""
-    first = (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
-    return lax.select(first, a[0], b[0]), lax.select(first, a[1], b[1]), lax.min(a[2], b[2])
+def _find_tops(boxes: _Shapes, takes_part: Array, truths: _Shapes, offset: int, quotient: Quotient) -> Array:
+    """Each ground truth's highest IoU. The division is in the reducer, since XLA would store a table of quotients."""
+    shared, union = _shared_and_union(boxes, jax.tree.map(lambda x: x[:, None], truths), offset)
+    zero, one = union.dtype.type(0), union.dtype.type(1)
 
+    def higher(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        return lax.max(quotient(*a), quotient(*b)), jnp.asarray(one)
 
-def _row_maxima(table: Array, counted: Array) -> Array:
-    """It reduces two arrays at once, because XLA's CPU backend stores the operand of a long reduction of one."""
-    start = np.zeros((), table.dtype), np.False_
-    maxima, some = lax.reduce(
-        (jnp.where(counted, table, 0), counted), start, lambda a, b: (lax.max(a[0], b[0]), a[1] | b[1]), (1,)
-    )
-    return jnp.where(some, maxima, 0)
+    return quotient(*lax.reduce((jnp.where(takes_part, shared, 0), union), (zero, one), higher, (1,)))
 
 
 def _meet(
-    boxes: Array, takes_part: Array, truths: Array, is_truth: Array, offset: int, for_tops: Overlap | None
+    boxes: Array, takes_part: Array, truths: Array, is_truth: Array, offset: int, for_tops: Quotient | None
 ) -> tuple[Array, ...]:
-    """Reduces each box's IoUs with `_merge`. Where all are 0, the ground truth is -1."""
+    """Each box's highest IoU, the first ground truth with it (-1 if all are 0), and its least gap to a top."""
     count, dtype = truths.shape[0], boxes.dtype
-    start = (np.zeros((), dtype), np.int32(-1), np.array(np.inf, dtype))
-    found = tuple(jnp.full(boxes.shape[0], x) for x in start)
+    found = tuple(jnp.full(boxes.shape[0], x) for x in (dtype.type(0), np.int32(-1), dtype.type(np.inf)))
     if count == 0:
         return found
     size = -(-count // -(-count // _GROUP)) if isinstance(count, int) else _GROUP
-    groups = jnp.where(in_parts(is_truth, 0, size)[..., None], in_parts(truths, 0, size), jnp.nan)
-    numbers = lax.iota(np.int32, groups.shape[0] * size).reshape(groups.shape[:2])
+    padded = jnp.where(in_parts(is_truth, 0, size)[..., None], in_parts(truths, 0, size), jnp.nan)
+    shapes, groups = lax.optimization_barrier([_Shapes.of(x, offset) for x in (boxes, padded)])
+    numbers = lax.iota(np.int32, padded.shape[0] * size).reshape(padded.shape[:2])
+    tops = None
+    if for_tops is not None:
+        tops = _find_tops(shapes, takes_part, jax.tree.map(jnp.ravel, groups), offset, for_tops).reshape(numbers.shape)
 
-    def meet_group(found: tuple[Array, ...], group: tuple[Array, Array]) -> tuple[tuple[Array, ...], None]:
-        truths, numbers = group
-        ious = iou(corners(boxes[:, None]), corners(truths), offset)
-        gaps = jnp.full_like(ious, jnp.inf)
-        if for_tops is not None:
-            table = for_tops(corners(boxes), corners(truths[:, None]), offset)
-            gaps = jnp.where(ious > 0, _row_maxima(table, takes_part & (table > 0)) - ious, gaps)
-        return _merge(found, lax.reduce((ious, jnp.broadcast_to(numbers, ious.shape), gaps), start, _merge, (1,))), None
+    def meet_one(found: tuple[Array, ...], truth: tuple[Any, ...]) -> tuple[tuple[Array, ...], None]:
+        (best, nearest, gap), (shape, number, top) = found, truth
+        iou = positive_quotient(*_shared_and_union(shapes, shape, offset))
+        if top is not None:
+            gap = jnp.where(iou > 0, jnp.minimum(gap, top - iou), gap)
+        return (jnp.maximum(best, iou), jnp.where(iou > best, number, nearest), gap), None
 
-    return lax.scan(meet_group, found, (groups, numbers))[0]
+    return lax.scan(partial(lax.scan, meet_one, unroll=True), found, (groups, numbers, tops))[0]
 
 
 def _match_image(
@@ -101,7 +113,7 @@ def _match_image(
     margin: Array | None,
     *,
     offset: int,
-    for_tops: Overlap | None,
+    for_tops: Quotient | None,
 ) -> tuple[list[Array], Array]:
     """Also returns whether an error in the tops' last bits could change a status."""
     takes_part = jnp.ones(boxes.shape[0], bool) if valid is None else valid
@@ -122,8 +134,8 @@ def _match_image(
 
 
 def match_boxes(*operands: Any, batch_rank: int, keep_best: bool, pixel_offset: bool, **_: Any) -> list[Array]:
-    def run(for_tops: Overlap | None) -> Any:
+    def run(for_tops: Quotient | None) -> Any:
         return map_batch(partial(_match_image, offset=int(pixel_offset), for_tops=for_tops), batch_rank, *operands)
 
-    found, in_doubt = run(_estimated_iou if keep_best else None)
-    return list(lax.cond(in_doubt.any(), lambda: run(iou)[0], lambda: found) if keep_best else found)
+    found, in_doubt = run(_estimated_quotient if keep_best else None)
+    return list(lax.cond(in_doubt.any(), lambda: run(positive_quotient)[0], lambda: found) if keep_best else found)

@@ -151,8 +151,8 @@ def test_anchors_within_1e_5_of_the_best_are_best_too(device, implementation, rn
 
 def test_the_plain_form_is_exact_where_division_is_not(device, monkeypatch):
     """A GPU's quotients may be off in their last bits. The second anchor crosses the allowance a bit at a time."""
-    estimate = match_plain._estimated_iou
-    monkeypatch.setattr(match_plain, "_estimated_iou", lambda *args: estimate(*args) * (1 + 2.0**-22))
+    estimate = match_plain._estimated_quotient
+    monkeypatch.setattr(match_plain, "_estimated_quotient", lambda a, b: estimate(a, b) * (1 + (b != 1) * 2.0**-22))
     ends = f32(0.25 - 1e-5) + 2.0**-26 * np.arange(-8, 8)
     with jo.options(implementation="xla"):
         seen = {labels(strips((0, 0.25), (0, end), *[(5, 6)] * 5), strips((0, 1)))[0][1] for end in ends}
@@ -208,7 +208,7 @@ def test_the_plain_forms_memory_does_not_grow_with_the_pairs(device):
     anchors, gt_boxes = jax.ShapeDtypeStruct((100_000, 4), np.float32), jax.ShapeDtypeStruct((8, 5000, 4), np.float32)
     with jo.options(implementation="xla"):
         compiled = jax.jit(jo.match_boxes).lower(anchors, gt_boxes).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 8 * 100_000 * 320
+    assert compiled.memory_analysis().temp_size_in_bytes < 8 * 100_000 * 128
 
 
 @pytest.mark.parametrize(
