@@ -52,11 +52,14 @@ class RegionSum:
             places, weights = self._pairs(rows, columns)
             sums = list(zeros)
             on_level = {i: spread(level == i) for i in levels}
-            indices = {i: self._indices(places if len(maps) == 1 else jnp.where(level == i, places, 0)) for i in levels}
+            if len(maps) > 1:
+                # Or else XLA stores each gather's indices, and then has more operands than one fused pass can take.
+                places = lax.optimization_barrier(places)
             for tap in range(places.shape[-1]):
-                values = None
+                values, place = None, lax.index_in_dim(places, tap, -1)
                 for i in levels:
-                    read = _gather(pixels[i], own_axes[i], lax.index_in_dim(indices[i], tap, -2, keepdims=False))
+                    indices = self._indices(place if len(maps) == 1 else place * (level == i))
+                    read = _gather(pixels[i], own_axes[i], jnp.squeeze(indices, -2))
                     values = read if values is None else lax.select(on_level[i], read, values)
                 assert values is not None
                 each = (spread(lax.index_in_dim(x, tap, -1)) for x in weights)
