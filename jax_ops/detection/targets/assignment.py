@@ -18,6 +18,8 @@ from jax_ops.detection.targets import assignment_plain
 
 _check = Checks("linear_sum_assignment")
 
+_HEADROOM = 2.0**64  # the solver's sums stay below the largest cost times a small multiple of the size of the matrix
+
 
 @result_class
 class Assignment:
@@ -89,7 +91,21 @@ def _linear_sum_assignment(
     for side, name, mask, size in sides:
         _check.count(f"the number of {side}", size)
         batch.mask(name, mask, (size,), reason, adds_axes=True)
+    if cost.dtype == np.float64:
+        cost = _without_overflow(jax.lax.stop_gradient(cost), row_valid, col_valid)
     return Assignment(*_assignment_op(cost.astype(_kernel_dtype(cost.dtype)), row_valid, col_valid, maximize=maximize))
+
+
+def _without_overflow(cost: Array, row_valid: Array | None, col_valid: Array | None) -> Array:
+    """Scales down each problem that has a huge allowed cost. A power of two changes no rounding and no comparison."""
+    info, size = np.finfo(np.float64), jnp.abs(cost)
+    huge = (size > float(info.max) / _HEADROOM) & jnp.isfinite(cost)
+    for mask, other_axis in ((row_valid, -1), (col_valid, -2)):
+        if mask is not None:
+            huge = jnp.where(jnp.expand_dims(mask, other_axis), huge, False)
+    # Only some back ends would flush a subnormal product, so it is made 0 on all.
+    scaled = jnp.where(size < float(info.tiny) * _HEADROOM, 0, cost * (1 / _HEADROOM))
+    return jnp.where(huge.any((-2, -1), keepdims=True), scaled, cost)
 
 
 def _kernel_dtype(dtype: np.dtype[Any]) -> Any:

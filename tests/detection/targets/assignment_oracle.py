@@ -51,7 +51,9 @@ def assign(cost, row_valid=None, col_valid=None, maximize=False):
     """The fields of an `Assignment`."""
     c, row_valid, col_valid = allowed_costs(cost, row_valid, col_valid, maximize)
     transposed = col_valid.sum() < row_valid.sum()
-    with np.errstate(over="ignore", invalid="ignore"):
+    if (abs(c[c < np.inf]) >= 2.0**960).any():
+        c = np.where(abs(c) < 2.0**-958, 0, c / 2.0**64)
+    with np.errstate(invalid="ignore"):
         owner = _owners(c.T if transposed else c)
     pairs = sorted((j, i) if transposed else (i, j) for j, i in enumerate(owner) if i >= 0)
     rows, cols, row_to_col, col_to_row = (np.full(n, -1, np.int32) for n in (min(c.shape), min(c.shape), *c.shape))

@@ -14,7 +14,7 @@ import jax_ops as jo
 from tests.detection.targets import assignment_oracle as oracle
 from tests.inputs import HOSTILE, assert_fields, assert_same, f32, normal, spoil
 
-INF, NAN = np.inf, np.nan
+INF, NAN, LARGEST = np.inf, np.nan, np.finfo(np.float64).max
 
 
 def pairs(found):
@@ -163,10 +163,20 @@ def test_no_dtype_loses_a_bit(device, rng, dtype, offset):
         check(cost, maximize=True, row_valid=np.arange(70) < np.array([[70], [19], [12]]))
 
 
-def test_subnormal_and_overflowing_float64(device, rng, x64):
-    """Sums that overflow may cost pairs, but the same ones everywhere."""
-    scales = np.repeat([5e-324, 1e-310, 1e300, 1.9e307], 25)[:, None, None]
-    check(rng.integers(-9, 10, (100, 7, 7)) * np.where(rng.random((100, 7, 7)) < 0.3, NAN, scales))
+def test_subnormal_and_huge_float64_costs_give_the_optimum(device, rng, x64):
+    """A huge cost that is masked out, or in another problem, must not cost the subnormal ones their bits."""
+    scales = np.repeat([5e-324, 2.0**-1030, 2.0**957, 2.0**1020], 25)[:, None, None]
+    cost = rng.integers(-15, 16, (100, 8, 8)) * np.where(rng.random((100, 8, 8)) < 0.4, NAN, scales)
+    cost[:, 0], cost[:, :, 0], valid = LARGEST, -LARGEST, np.tile(np.arange(8) > 0, (100, 1))
+    found = check(cost, row_valid=valid, col_valid=valid)
+    for one, rows, cols, count in zip(cost, found.rows, found.cols, found.count, strict=True):
+        assert (count, sum(map(Fraction, one[rows[:count], cols[:count]]))) == oracle.optimum(one[1:, 1:])
+
+
+@pytest.mark.parametrize("maximize", [False, True])
+def test_the_largest_float64_loses_no_pair(device, x64, maximize):
+    cost = np.array([[-1, 1], [-1, 0.5]]) * (-LARGEST if maximize else LARGEST)
+    assert pairs(jo.linear_sum_assignment(cost, maximize=maximize)) == [(0, 0), (1, 1)]
 
 
 def test_batch_axes_broadcast(device, rng):
