@@ -11,9 +11,8 @@ import numpy as np
 from jax import Array, lax
 
 from jax_ops.core.library import computed_in
-from jax_ops.elementwise.float_bits import NEAREST, Format, Rule, is_zero, pinned
-
-_SINGLE = Format(np.float32)
+from jax_ops.core.rounding import rounded, widen
+from jax_ops.elementwise.float_bits import NEAREST, Format, Rule, is_zero
 
 
 def converted(
@@ -64,7 +63,7 @@ def _between_integers(x: Array, dtype: np.dtype[Any], saturate: bool) -> Array:
 
 def _to_integer(x: Array, dtype: np.dtype[Any], rule: Rule) -> Array:
     """XLA's conversion truncates, clamps, and takes NaN to 0."""
-    x = _widened(x, _SINGLE.dtype)
+    x = _widened(x, np.dtype(np.float32))
     if rule.rounding == "nearest_even":
         x = jnp.rint(x)
     elif rule.draw is not None:
@@ -91,12 +90,7 @@ def _widened(x: Array, least: np.dtype[Any]) -> Array:
         x = lax.bitcast_convert_type(lax.bitcast_convert_type(x, np.uint16).astype(np.uint32) << 16, np.float32)
     elif x.dtype.itemsize < 4:
         return x.astype(np.float32).astype(least)
-    if x.dtype.itemsize >= least.itemsize:
-        return x
-    magnitude = _SINGLE.magnitude(x)
-    subnormal = magnitude.astype(least) * float(np.finfo(np.float32).smallest_subnormal)
-    signed = jnp.where(jnp.signbit(x), -subnormal, subnormal)
-    return jnp.where(magnitude >> _SINGLE.fraction_bits == 0, signed, x.astype(least))
+    return x if x.dtype.itemsize >= least.itemsize else widen(x, least)
 
 
 def _clamped(x: Array, target: Format) -> Array:
@@ -110,7 +104,7 @@ def _narrowed(x: Array, target: Format, rule: Rule) -> Array:
     if x.dtype == target.dtype:
         return x
     if rule == NEAREST and x.dtype == np.float32 and target.width == 16:
-        return pinned(x.astype(np.float16)) if target.dtype == np.float16 else _nearest_bfloat16(x)
+        return rounded(x.astype(np.float16)) if target.dtype == np.float16 else _nearest_bfloat16(x)
     source = Format(x.dtype)
     magnitude = source.magnitude(x)
     digits, shift = magnitude, jnp.asarray(source.fraction_bits - target.fraction_bits, source.word)

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ops.elementwise.float_bits import NEAREST, Format, is_zero, pinned
+from jax_ops.core.rounding import halves, rounded
+from jax_ops.elementwise.float_bits import NEAREST, Format, is_zero
 
 _EXPONENT_OF_ZERO = -10_000  # a product with it is below that of any two other numbers
 
@@ -30,7 +31,7 @@ def quotient(x: Array, y: Array) -> Array:
         return lax.complex(quotient(x.real, y), quotient(x.imag, y))
     # XLA multiplies by the reciprocal of a constant or broadcast divisor, which rounds twice and may overflow. A
     # divisor that depends on the dividend is neither.
-    x = pinned(x)
+    x = rounded(x)
     return x / jnp.where(jnp.isnan(x), x, y)
 
 
@@ -103,17 +104,9 @@ def _sum_of_products(a: _Scaled, b: _Scaled, c: _Scaled, d: _Scaled) -> _Scaled:
 
 def _exact_product(x: Array, y: Array) -> tuple[Array, Array]:
     """The rounded product and its error, by Dekker's method."""
-    (x_high, x_low), (y_high, y_low) = _halves(x), _halves(y)
+    (x_high, x_low), (y_high, y_low) = halves(x), halves(y)
     high, middle = x_high * y_high, x_high * y_low + x_low * y_high
     rough = high + middle
     rest = (high - rough + middle) + x_low * y_low
     product = rough + rest
     return product, rough - product + rest
-
-
-def _halves(x: Array) -> tuple[Array, Array]:
-    """Two numbers with half the digits each, whose sum is `x`."""
-    form = Format(x.dtype)
-    cut = form.fraction_bits // 2 + 1
-    high = lax.bitcast_convert_type((lax.bitcast_convert_type(x, form.word) + (1 << (cut - 1))) >> cut << cut, x.dtype)
-    return high, x - high

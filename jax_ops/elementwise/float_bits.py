@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jax_ops.core.rounding import rounded
+
 
 class Format:
     """The fields of a floating dtype. A code is a value's bits, as an unsigned integer."""
@@ -64,19 +66,6 @@ class Rule:
 NEAREST = Rule()
 
 
-def pinned(x: Array) -> Array:
-    """The same values, but XLA can no longer rewrite what made them together with what reads them. It still fuses.
-
-    XLA would turn `(a / b) / c` into `a / (b * c)`, join the constants of two sums or products, and drop a conversion
-    that a neighbour undoes. The minimum only swaps one NaN for another. A `reduce_precision` that changes nothing
-    would not do, since the GPU's compiler removes it first.
-    """
-    if jnp.iscomplexobj(x):
-        return lax.complex(pinned(x.real), pinned(x.imag))
-    word = Format(x.dtype).word
-    return lax.bitcast_convert_type(jnp.minimum(lax.bitcast_convert_type(x, word), ~word.type(1)), x.dtype)
-
-
 def is_zero(x: Array) -> Array:
-    """False for a subnormal number. Without the pin, LLVM would make this a comparison of floats again."""
-    return Format(x.dtype).magnitude(pinned(x)) == 0
+    """False for a subnormal number. Without `rounded`, LLVM would make this a comparison of floats again."""
+    return Format(x.dtype).magnitude(rounded(x)) == 0

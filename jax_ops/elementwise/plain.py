@@ -13,9 +13,10 @@ from jax import Array, lax
 
 from jax_ops.core import philox
 from jax_ops.core.plain import Summed
+from jax_ops.core.rounding import rounded
 from jax_ops.elementwise.conversion import converted, widened
 from jax_ops.elementwise.division import quotient
-from jax_ops.elementwise.float_bits import Rule, pinned
+from jax_ops.elementwise.float_bits import Rule
 from jax_ops.strided.layout import Layout
 from jax_ops.strided.plain import flattened, read
 
@@ -72,8 +73,8 @@ def arithmetic(
 ) -> list[Array]:
     x, y = _operand(x, layouts[X], dtype), _operand(y, layouts[Y], dtype)
     result = converted(_OPERATIONS[operation](x, y), dtype)
-    if jnp.issubdtype(dtype, jnp.inexact) and dtype.itemsize >= 4:  # rounding to fewer bits has pinned it already
-        result = pinned(result)
+    if jnp.issubdtype(dtype, jnp.inexact) and dtype.itemsize >= 4:  # rounding to fewer bits has done this already
+        result = rounded(result)
     return [flattened(jnp.broadcast_to(result, (*result.shape[:batch_rank], *layouts[X].shape)), batch_rank)]
 
 

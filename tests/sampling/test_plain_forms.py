@@ -9,18 +9,9 @@ import pytest
 import jax_ops as jo
 from jax_ops.sampling.perspective import perspective
 from jax_ops.sampling.roi_align import geometry as roi_geometry
-from jax_ops.sampling.rounding import quotient, root
-from tests.inputs import assert_close, assert_same, f32, normal
+from tests.inputs import assert_close, f32, normal
 
 COUNT, SIZE, MAP = 8, (3, 5), (1, 9, 11)
-
-
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_quotients_and_roots_are_rounded_correctly(device, rng, x64, dtype):
-    """XLA multiplies by the reciprocal of a constant, so plain division fails for those even on a CPU."""
-    a, b = (np.append(rng.uniform(-99, 99, 9000), np.arange(1, 999) * k).astype(dtype) for k in (21, 1))
-    got = jax.jit(lambda a, b: [quotient(a, b), quotient(a, 7), quotient(a * b, 3), root(abs(a))])(a, b)
-    assert_same(got, [a / b, a / dtype(7), a * b / dtype(3), np.sqrt(abs(a))])
 
 
 def lattice_rois(rng):

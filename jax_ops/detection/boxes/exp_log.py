@@ -10,9 +10,9 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jax_ops.detection.boxes.exact import multiply, rounded, to_bits
+from jax_ops.core.rounding import from_bits, halves, multiply, rounded
 
 Pair = tuple[Array, Array]  # a float32 and a small correction to it
 
@@ -55,7 +55,7 @@ def _scaled(x: Array, exponent: Array) -> Array:
     """`x * 2**exponent`, in two steps because the power may not fit."""
     info = jnp.finfo(x.dtype)
     for part in (exponent >> 1, exponent - (exponent >> 1)):
-        x = multiply(x, lax.bitcast_convert_type((part + (info.maxexp - 1)) << info.nmant, x.dtype))
+        x = multiply(x, from_bits((part + (info.maxexp - 1)) << info.nmant))
     return x
 
 
@@ -67,8 +67,7 @@ def _one_plus(high: Array, low: Array) -> Pair:
 
 def _product(a: Pair, b: Pair) -> Pair:
     """Dekker's product. The products of halves are exact, so it does not matter whether they are fused."""
-    a1, b1 = (lax.bitcast_convert_type(to_bits(x[0]) & -4096, np.float32) for x in (a, b))
-    a2, b2, high = a[0] - a1, b[0] - b1, multiply(a[0], b[0])
+    (a1, a2), (b1, b2), high = halves(a[0]), halves(b[0]), multiply(a[0], b[0])
     return high, ((((a1 * b1 - high) + a1 * b2) + a2 * b1) + a2 * b2) + (a[0] * b[1] + a[1] * b[0])
 
 

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array
 
-from jax_ops.detection.boxes.exact import multiply, positive_quotient
+from jax_ops.core.rounding import multiply
+from jax_ops.detection.boxes.exact import positive_quotient
 
 Box = Sequence[Array]
 

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_ops.core.rounding import to_bits
+
 
 def unit_scale(x: Array) -> Array:
     """The power of two that brings `abs(x)` to between 1 and 2, or the nearest normal one. It is a finite constant.
@@ -12,7 +14,7 @@ def unit_scale(x: Array) -> Array:
     itself fits. Multiplying the operands by this first prevents that, and rounds nothing.
     """
     info = jnp.finfo(x.dtype)
-    bits = jax.lax.bitcast_convert_type(jnp.abs(jax.lax.stop_gradient(x)), jnp.dtype(f"int{info.bits}"))
+    bits = to_bits(jnp.abs(jax.lax.stop_gradient(x)))
     twice_bias = 2 * (info.maxexp - 1)
     exponent = jnp.maximum(twice_bias - (bits >> info.nmant), 1)
     return jax.lax.bitcast_convert_type(exponent << info.nmant, x.dtype)

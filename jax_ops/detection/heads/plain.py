@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jax_ops.core.rounding import divide, multiply, widen
 from jax_ops.detection.boxes import exp_log
-from jax_ops.detection.boxes.exact import divide, multiply, widen
 from jax_ops.detection.boxes.plain import corners, sides
 from jax_ops.detection.heads.levels import MAX_LEVELS
 from jax_ops.detection.nms import rank

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_ops.detection.boxes import exact
+from jax_ops.core.rounding import divide, multiply, rounded
 from jax_ops.sampling.taps import bilinear
 
 # The usual 32 channels must take more than one pass. Without a loop, XLA on a CPU sums them again for each pixel.
@@ -40,7 +40,7 @@ def _pasted_axis(low: Array, high: Array, cells: int, pixels: int, divide: Calla
     """The map is the mask inside a border of zeros."""
 
     def position(offset: Array, length: Array) -> Array:
-        return exact.multiply(divide(offset, length), jnp.asarray(cells, low.dtype)) + 0.5
+        return multiply(divide(offset, length), jnp.asarray(cells, low.dtype)) + 0.5
 
     offset, length = _centres(pixels, low) - low, high - low
     found = position(offset, length)
@@ -52,8 +52,8 @@ def _pasted_axis(low: Array, high: Array, cells: int, pixels: int, divide: Calla
 def _cropped_axis(low: Array, high: Array, cells: int, pixels: int) -> _Samples:
     centres = _centres(pixels, low)
     covered = jnp.isfinite(low) & jnp.isfinite(high) & (centres >= low) & (centres < high)
-    position = exact.divide(exact.multiply(centres, jnp.asarray(cells, low.dtype)), jnp.full_like(centres, pixels))
-    return _Samples.at(exact.rounded(position) - 0.5, covered, cells)
+    position = divide(multiply(centres, jnp.asarray(cells, low.dtype)), jnp.full_like(centres, pixels))
+    return _Samples.at(rounded(position) - 0.5, covered, cells)
 
 
 def _resize(maps: Array, rows: _Samples, columns: _Samples) -> Array:
@@ -63,7 +63,7 @@ def _resize(maps: Array, rows: _Samples, columns: _Samples) -> Array:
         covered, near, far = (jnp.expand_dims(x, 1 - axis) for x in (samples.covered, samples.near, samples.far))
         cells = samples.cell, samples.cell + (samples.far != 0)
         first, second = (jnp.take(values, cell, axis, mode="clip") for cell in cells)
-        blend = exact.multiply(near, first) + exact.multiply(far, jnp.where(far != 0, second, 0))
+        blend = multiply(near, first) + multiply(far, jnp.where(far != 0, second, 0))
         return jnp.where(covered, blend, jnp.nan)
 
     # The barriers keep XLA from working out the samples and the pass along x again for each pixel.
@@ -76,7 +76,7 @@ def paste(boxes: Array, masks: Array, threshold: Array, *, image_size: tuple[int
     if 0 in masks.shape:
         return [jnp.zeros((boxes.shape[0], *image_size), bool)]
     axes = zip(_edges(boxes), masks.shape[1:], image_size, strict=True)
-    rows, columns = (_pasted_axis(*edges, cells, pixels, exact.divide) for edges, cells, pixels in axes)
+    rows, columns = (_pasted_axis(*edges, cells, pixels, divide) for edges, cells, pixels in axes)
     return [_resize(jnp.pad(masks.astype(boxes.dtype), ((0, 0), (1, 1), (1, 1))), rows, columns) >= threshold]
 
 
@@ -86,7 +86,7 @@ def assemble(boxes: Array, prototypes: Array, coefficients: Array, *, image_size
 
     # A matrix product would sum in an order of its own, and so change the sign of a logit near 0.
     def add_channel(total: Array, channel: tuple[Array, Array]) -> tuple[Array, None]:
-        return total + exact.multiply(channel[0].astype(total.dtype), channel[1][:, None, None]), None
+        return total + multiply(channel[0].astype(total.dtype), channel[1][:, None, None]), None
 
     zeros = jnp.zeros((boxes.shape[0], *prototypes.shape[:2]), boxes.dtype)
     unroll = _CHANNELS_IN_A_PASS if isinstance(prototypes.shape[2], int) else 1

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_ops.detection.boxes.exact import widen
+from jax_ops.core.rounding import widen
 from jax_ops.detection.boxes.plain import corners, shared_and_union
 from jax_ops.detection.nms import rank
 from jax_ops.detection.nms.suppress import Rule, suppress, with_tile

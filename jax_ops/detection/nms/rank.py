@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ops.detection.boxes.exact import to_bits
+from jax_ops.core.rounding import from_bits, to_bits
 
 _SORT_RATIO, _SORT_LENGTH = 16, 1024  # a list is simply sorted up to this many times k, or up to this length
 
@@ -31,7 +31,7 @@ def keys_of(scores: Array) -> Array:
 
 def scores_of(keys: Array) -> Array:
     bits = jnp.where(keys > 0, keys | ~dropped(keys), -keys)
-    return lax.bitcast_convert_type(bits, jnp.dtype(f"float{8 * keys.dtype.itemsize}"))
+    return from_bits(bits)
 
 
 def only(mask: Array, keys: Array) -> Array:

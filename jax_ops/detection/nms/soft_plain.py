@@ -4,7 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ops.detection.boxes import exact, exp_log, plain
+from jax_ops.core.rounding import divide, to_bits
+from jax_ops.detection.boxes import exp_log, plain
 from jax_ops.detection.boxes.normal import positive_normal
 from jax_ops.detection.nms import rank
 
@@ -40,7 +41,7 @@ def soft_nms(
         best = lax.argmax(scores, 0, np.int32)
         iou = plain.iou(plain.corners(rank.take(boxes, best)), corners, int(pixel_offset))
         factor = _bell(iou, sigma) if gaussian else 1 - iou
-        decays = rank.above(rank.keys_of(iou), iou_threshold) != rank.dropped(exact.to_bits(iou))
+        decays = rank.above(rank.keys_of(iou), iou_threshold) != rank.dropped(to_bits(iou))
         if labels is not None:
             decays &= classes == rank.take(classes, best)
         return (
@@ -69,4 +70,4 @@ def soft_nms(
 
 
 def _bell(iou: Array, sigma: Array) -> Array:
-    return jnp.where(sigma > 0, positive_normal(exp_log.exp(exact.divide(-(iou * iou), sigma))), 0)
+    return jnp.where(sigma > 0, positive_normal(exp_log.exp(divide(-(iou * iou), sigma))), 0)

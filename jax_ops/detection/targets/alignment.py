@@ -5,9 +5,9 @@ import math
 import jax.numpy as jnp
 from jax import Array
 
+from jax_ops.core.rounding import multiply, nearest_quotient, rounded, square_root
 from jax_ops.detection.boxes import exp_log, plain
-from jax_ops.detection.boxes.exact import multiply, nearest_quotient, rounded
-from jax_ops.detection.boxes.normal import positive_normal, square_root
+from jax_ops.detection.boxes.normal import positive_normal
 from jax_ops.detection.boxes.plain import Box
 
 

@@ -1,7 +1,7 @@
 """The matching of csrc/detection/targets/match.h in `jax.numpy`.
 
-One pass finds each ground truth's top IoU, and a second each box's best ground truth. Both compute their IoUs as they go,
-so no table of pairs is stored. The second is unrolled, because XLA would store the IoUs for a reduction over them.
+One pass finds each ground truth's top IoU, and a second each box's best ground truth. Both compute their IoUs as they
+go, so no table of pairs is stored. The second is unrolled, because XLA would store the IoUs for a reduction over them.
 
 An exactly rounded IoU costs about three times as much as one from XLA's own division. So the first pass only estimates
 the tops. In the rare batch where their last bits could decide whether a box is near one, both passes run again.
@@ -18,7 +18,8 @@ from jax import Array, lax
 
 from jax_ops.core.axes import in_parts
 from jax_ops.core.plain import map_batch
-from jax_ops.detection.boxes.exact import positive_quotient, to_bits
+from jax_ops.core.rounding import to_bits
+from jax_ops.detection.boxes.exact import positive_quotient
 from jax_ops.detection.boxes.plain import Box, area, corners, shared_area
 
 POSITIVE, NEGATIVE, IGNORED = np.int32(1), np.int32(0), np.int32(-1)

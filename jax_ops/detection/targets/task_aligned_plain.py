@@ -12,7 +12,8 @@ import numpy as np
 from jax import Array, lax
 
 from jax_ops.core.checks import Checks
-from jax_ops.detection.boxes import exact, plain
+from jax_ops.core.rounding import divide
+from jax_ops.detection.boxes import plain
 from jax_ops.detection.nms import rank
 from jax_ops.detection.targets.alignment import alignment, aspect_angle, positive_overlap
 
@@ -123,4 +124,4 @@ def _normalized(pairs: _Pairs, num_truths: int) -> Array:
     best_overlap, best_alignment = (
         rank.take(jnp.zeros(num_truths, x.dtype).at[owner].max(x, mode="drop"), owner) for x in pairs[1:]
     )
-    return exact.divide(pairs.alignment * best_overlap, best_alignment + 1e-9)
+    return divide(pairs.alignment * best_overlap, best_alignment + 1e-9)

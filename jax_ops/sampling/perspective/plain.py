@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_ops.sampling.rounding import quotient, root, rounded
+from jax_ops.core.rounding import divide, rounded, square_root
 from jax_ops.sampling.taps import MapSizes, Placement, Taps, Walk, bilinear, has_image, is_usable, walk_table
 
 
@@ -48,8 +48,8 @@ def _cross(u: Array, v: Array) -> Array:
 def _columns_for(sides: Array, rows: int, width: int) -> Array:
     """How many of `width` columns keep each quad's shape."""
     squares = rounded(sides * sides)
-    top, right, bottom, left = jnp.unstack(root(squares[..., 0] + squares[..., 1]), axis=-1)
-    steps = lax.round(quotient((top + bottom) * (rows - 1), right + left), lax.RoundingMethod.AWAY_FROM_ZERO)
+    top, right, bottom, left = jnp.unstack(square_root(squares[..., 0] + squares[..., 1]), axis=-1)
+    steps = lax.round(divide((top + bottom) * (rows - 1), right + left), lax.RoundingMethod.AWAY_FROM_ZERO)
     return jnp.where(steps < width, steps.astype(jnp.int32) + 1, width)
 
 
@@ -57,12 +57,12 @@ def _fit(quads: Array, rows: int, columns: Array) -> Array:
     """`[..., R, 3, 3]`. Its first two columns have one formula, for the corners 1 and 3, so they are made together."""
     p0, p1, p2, p3 = jnp.unstack(quads, axis=-2)
     e, f, s = p1 - p2, p3 - p2, p0 - p1 + p2 - p3
-    slopes = quotient(jnp.stack([_cross(s, f), _cross(e, s)], -1), _cross(e, f)[..., None])[..., None, :]
+    slopes = divide(jnp.stack([_cross(s, f), _cross(e, s)], -1), _cross(e, f)[..., None])[..., None, :]
     corners, origin = jnp.stack([p1, p3], -1), p0[..., None]
     whole = jnp.concatenate([corners - origin + rounded(slopes * corners), slopes], -2)
     steps = jnp.stack([columns - 1, jnp.full_like(columns, rows - 1)], -1)[..., None, :]
     last = jnp.concatenate([origin, jnp.ones_like(origin[..., :1, :])], -2)
-    return jnp.concatenate([quotient(whole, steps), last], -1)
+    return jnp.concatenate([divide(whole, steps), last], -1)
 
 
 def _bounds(quads: Array, extent: Array) -> tuple[Array, Array]:
@@ -77,6 +77,6 @@ def _points(matrix: Array, columns: Array, bounds: tuple[Array, Array], size: tu
     p, q = (lax.broadcasted_iota(jnp.int32, (*size, 1), axis) for axis in (0, 1))
     across, down, origin = jnp.unstack(matrix[..., None, None, :, :], axis=-1)
     projective = rounded(across * q.astype(matrix.dtype)) + rounded(down * p.astype(matrix.dtype)) + origin
-    points = quotient(projective[..., :2], projective[..., 2:])
+    points = divide(projective[..., :2], projective[..., 2:])
     low, high = (x[..., None, None, :] for x in bounds)
     return points, ((points > low) & (points < high) & (q < columns[..., None, None, None])).all(-1)

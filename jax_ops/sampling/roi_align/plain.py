@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_ops.sampling.rounding import quotient, rounded
+from jax_ops.core.rounding import divide, rounded
 from jax_ops.sampling.taps import MapSizes, Placement, Taps, Walk, bilinear, has_image, is_usable, of_level, walk_table
 
 _STEP = 4  # taps of an axis that one pass over the pooled array takes
@@ -70,7 +70,7 @@ class _Axis:
         widened = (end - start < 1) & (not aligned)
         length = jnp.where(widened, 1, end - start)
         self._ratio, self._size = ratio, size
-        self._bin = quotient(length, bins)
+        self._bin = divide(length, bins)
         self._numbers = jnp.arange(bins, dtype=low.dtype)[:, None]
         self._edges = start + rounded(self._numbers * self._bin)
         self._samples = jnp.where(real, ratio or jnp.maximum(jnp.ceil(self._bin), 0).astype(jnp.int32), 0)
@@ -103,7 +103,7 @@ class _Axis:
         return walk
 
     def _positions(self, k: Array) -> Array:
-        return self._edges + quotient((k.astype(self._bin.dtype) + 0.5) * self._bin, self._divisor)
+        return self._edges + divide((k.astype(self._bin.dtype) + 0.5) * self._bin, self._divisor)
 
     def _sample(self, k: Array) -> tuple[Array, Array, Array]:
         x, share, rate = self._positions(k), 1 / self._divisor, None

@@ -1,4 +1,4 @@
-"""The arithmetic that the plain forms share, against NumPy's, which rounds every step correctly."""
+"""The arithmetic of the plain forms for boxes, against NumPy's, which rounds every step correctly."""
 
 import jax
 import numpy as np
@@ -12,24 +12,6 @@ from tests.inputs import assert_same, clustered_boxes, spoil
 def optimised(function, *arrays):
     """Only optimised code has fused multiply-adds."""
     return jax.jit(function, compiler_options={"xla_backend_optimization_level": 3})(*arrays)
-
-
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_a_quotient_that_is_a_few_ulps_off_is_corrected(device, rng, x64, dtype):
-    a, b = (rng.normal(size=(2, 20_000)) * 2.0 ** rng.integers(-40, 40, (2, 20_000))).astype(dtype)
-    a[:5000], b[:5000] = rng.integers(1, 64, (2, 5000))  # exact quotients, and powers of two among them
-    a[5000:6000] = np.nextafter(b[5000:6000], rng.choice([-np.inf, np.inf], 1000).astype(dtype))
-    bits = (a / b).view(f"i{a.itemsize}")
-    estimates = (bits + np.arange(-3, 4, dtype=bits.dtype)[:, None]).view(dtype)
-    assert_same(jax.jit(exact.nearest_quotient)(estimates, a, b), np.broadcast_to(a / b, estimates.shape))
-
-
-@np.errstate(all="ignore")
-def test_division_of_special_values(device):
-    values = np.float32([0, -0.0, 1, -3, 1e30, np.inf, -np.inf, np.nan])
-    assert_same(jax.jit(exact.divide)(values[:, None], values), values[:, None] / values)
-    small = np.float32([0, 1e-45, -1e-40, 3e-39, 1e-30, np.inf])
-    assert_same(jax.jit(exact.divide)(small[:, None], small), small[:, None] / small)
 
 
 @pytest.mark.parametrize("offset", [0, 1])

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jax_ops as jo
-from jax_ops.detection.boxes.normal import nearest_root
+from jax_ops.core.rounding import nearest_root
 from tests.detection.targets import task_aligned_oracle as oracle
 from tests.detection.targets.point_scenes import point_grid, point_scene, stacked
 from tests.inputs import assert_close, assert_same, f32, spoil
