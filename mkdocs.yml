@@ -8,12 +8,16 @@ watch: [README.md, CHANGELOG.md, docs_site, examples, jax_ops, notebooks]
 nav:
   - Start: README.md
   - Rules for every op: docs/ops.md
+  - Platforms and export: docs/platforms.md
   - Coming from another library: docs/migrating.md
   - Ops:
       - Post-processing: docs/heads.md
       - Regions: docs/regions.md
       - Points: docs/sampling.md
       - Training: docs/training.md
+      - Training a DETR: docs/detr.md
+      - YOLO: docs/yolo.md
+      - Instance masks: docs/masks.md
       - Detection: docs/detection.md
       - docs/layers.md
       - docs/elementwise.md
@@ -25,6 +29,7 @@ nav:
       - Detection: notebooks/detection.ipynb
       - Post-processing: notebooks/post_processing.ipynb
       - Straightening text: notebooks/perspective.ipynb
+      - Registering photographs: notebooks/registration.ipynb
       - Training in bfloat16: notebooks/stochastic_rounding.ipynb
       - A learned Fourier filter: notebooks/fourier_filter.ipynb
       - notebooks/own_op.ipynb

@@ -64,6 +64,10 @@ def with_rules(layer, w):
     return with_gradient(lambda g: jnp.clip(g, -1, 1))(layer.x**3) * layer.scale[0] * with_gradient(jnp.negative)(w)
 
 
+def quotient_and_double(x, y, z):
+    return jo.divide(x, y), z * 2
+
+
 def _symbolic(args):
     (b,) = jax.export.symbolic_shape("b")
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct((b, *x.shape[1:]), x.dtype), args)
@@ -82,6 +86,10 @@ def add_missing():
     if not (path := FOLDER / "format-2.jaxops").exists():
         run, (inputs, key) = model()
         jo.export_program(run, _symbolic(inputs), key).save(path)
+        print("Wrote", path)
+    if not (path := FOLDER / "format-2-plain.jaxops").exists():
+        with jo.options(implementation="xla"):
+            jo.export_program(quotient_and_double, 1.0, 1.0, 1.0, platforms=["cpu", "cuda", "tpu"], order=1).save(path)
         print("Wrote", path)
     if not (path := FOLDER / "format-2-nested.jaxops").exists():
         jo.export_program(with_rules, Layer(jnp.ones(2), STATIC), 1.0).save(path)

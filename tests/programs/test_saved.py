@@ -165,3 +165,11 @@ def test_format_1_does_not_guess_static_fields():
     assert jax.grad(lambda layer: renewed(layer).sum())(layer).x.tolist() == [2, 2]
     with pytest.raises(ValueError, match="has the static fields"):
         renewed(format_1.Layer(layer.x, 5.0))
+
+
+def test_a_stored_plain_form_is_known_to_be_linear(device):
+    def total(x):
+        quotient, zero = load("format-2-plain")(x, 4.0, 0.0)
+        return quotient + jnp.sqrt(zero)
+
+    assert [float(x) for x in jax.jvp(total, (2.0,), (1.0,))] == [0.5, 0.25]

@@ -12,9 +12,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_ops.core import library
+from jax_ops.core.batch_shape import BatchShape
 from jax_ops.core.checks import Checks
 from jax_ops.core.jit import jit
-from jax_ops.sampling.points.operands import as_map, as_numbers, check_batches, check_rank, check_sizes, with_core
+from jax_ops.sampling.points.operands import as_map, as_numbers, check_rank, check_sizes, with_core
 from jax_ops.sampling.points.primitives import sample
 from jax_ops.sampling.points.sampler import MAX_SIDE, Sampler
 
@@ -147,7 +148,10 @@ def _deform_conv(
         _check.fail(ValueError, "offsets", f"have a number of groups that divides {channels} channels", offsets.shape)
     if mask is not None and mask.shape[-4:] != offsets.shape[-5:-1]:
         _check.fail(ValueError, "mask", f"end in {offsets.shape[-5:-1]} to match offsets {offsets.shape}", mask.shape)
-    check_batches(_check, x=(x, 3), offsets=(offsets, 5), kernel=(kernel, 4), mask=(mask, 4))
+    batch = BatchShape(_check, x, 3)
+    for name, operand, rank in (("offsets", offsets, 5), ("kernel", kernel, 4), ("mask", mask, 4)):
+        if operand is not None:
+            batch.array(name, operand, operand.shape[-rank:], f"x {x.shape}", adds_axes=True)
     check_sizes(_check, (height, width), height * width, heads, channels // heads)
 
     x = as_map(_check, "x", x)

@@ -10,9 +10,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_ops.core import library
+from jax_ops.core.batch_shape import BatchShape
 from jax_ops.core.checks import Checks
 from jax_ops.core.jit import jit
-from jax_ops.sampling.points.operands import as_map, as_numbers, check_batches, check_rank, check_sizes
+from jax_ops.sampling.points.operands import as_map, as_numbers, check_rank, check_sizes
 from jax_ops.sampling.points.primitives import sample
 from jax_ops.sampling.points.sampler import MAX_LEVELS, Sampler
 
@@ -108,7 +109,9 @@ def _attend(
     if weights.shape[-3:] != locations.shape[-4:-1]:
         expected = f"end in {locations.shape[-4:-1]} to match locations {locations.shape}"
         _check.fail(ValueError, "weights", expected, weights.shape)
-    check_batches(_check, value=(value, 3), locations=(locations, 4), weights=(weights, 3))
+    batch = BatchShape(_check, value, 3)
+    batch.array("locations", locations, locations.shape[-4:], f"value {value.shape}", adds_axes=True)
+    batch.array("weights", weights, weights.shape[-3:], f"locations {locations.shape}", adds_axes=True)
     check_sizes(_check, sum(sizes, ()), pixels, heads, channels)
     if counts is None:
         if _check.static(points) % len(sizes):

@@ -6,10 +6,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jax_ops.core.batch_shape import BatchShape
 from jax_ops.core.checks import Checks
 from jax_ops.core.jit import jit
 from jax_ops.sampling.operands import LAYOUTS
-from jax_ops.sampling.points.operands import as_map, as_numbers, check_batches, check_rank, check_sizes, with_core
+from jax_ops.sampling.points.operands import as_map, as_numbers, check_rank, check_sizes, with_core
 from jax_ops.sampling.points.primitives import sample
 from jax_ops.sampling.points.sampler import COORDINATES, PADDINGS, Sampler
 
@@ -70,7 +71,7 @@ def _grid_sample(features: Array, grid: Array, *, sampler: Sampler) -> Array:
     if grid.ndim <= rank or grid.shape[-1] != 2:
         reason = f", starting with the batch axes of features {features.shape}" * (rank > 0)
         _check.fail(ValueError, "grid", f"have shape [..., *points, 2]{reason}", grid.shape)
-    check_batches(_check, features=(features, 3), grid=(grid, grid.ndim - rank))
+    BatchShape(_check, features, 3).array("grid", grid, grid.shape[rank:], f"features {features.shape}")
     features = jnp.expand_dims(as_map(_check, "features", features), -4 if sampler.channels_first else -2)
     height, width, _, channels = sampler.map_sizes(features.shape)
     check_sizes(_check, (height, width), height * width, 1, channels)

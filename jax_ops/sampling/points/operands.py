@@ -60,13 +60,3 @@ def check_sizes(check: Checks, sides: Any, pixels: int, heads: int, channels: in
         check.count("the height or width of a map", side, limit=MAX_SIDE)
     check.count("the number of pixels in all heads of a map", pixels, heads)
     check.count("the number of channels", heads, channels, limit=MAX_CHANNELS)
-
-
-def check_batches(check: Checks, **operands: tuple[Array | None, int]) -> None:
-    """Each operand comes with its rank without batch axes. Those axes must broadcast together, as in NumPy."""
-    given = [(name, x.shape, x.shape[: x.ndim - rank]) for name, (x, rank) in operands.items() if x is not None]
-    for i, (name, shape, batch) in enumerate(given):
-        for other, other_shape, other_batch in given[:i]:
-            if any(a != b and a != 1 and b != 1 for a, b in zip(batch[::-1], other_batch[::-1], strict=False)):
-                expected = f"have batch axes that broadcast with {other_batch}, those of {other} {other_shape}"
-                check.fail(ValueError, name, expected, shape)

@@ -267,7 +267,7 @@ def test_exports_with_every_size_symbolic(device, implementation, rng):
         ((4, 4), (3, 2), {}, ValueError, r"features must have shape \[..., H, W, C\], got \(4, 4\)"),
         ((4, 4, 1), (2, 3), {}, ValueError, r"grid must have shape \[..., \*points, 2\], got \(2, 3\)"),
         ((3, 4, 4, 1), (2,), {}, ValueError, "grid must .* starting with the batch axes of features"),
-        ((3, 4, 4, 1), (5, 5, 2), {}, ValueError, r"grid must have batch axes that broadcast with \(3,\)"),
+        ((3, 4, 4, 1), (5, 5, 2), {}, ValueError, r"grid must have shape \(3, 5, 2\) to match features"),
         ((4, 4, 1), (2,), {"mode": "discrete"}, ValueError, "mode must be one of 'bilinear', 'nearest', 'bicubic'"),
         ((4, 4, 1), (2,), {"padding": "edge"}, ValueError, "padding must be one of"),
         ((4, 4, 1), (2,), {"align_corners": 1}, TypeError, "align_corners must be True or False"),
