@@ -4,8 +4,8 @@ Kernels read and write the large arrays, one image per batch item. Arithmetic on
 which therefore also sums the statistics over devices.
 """
 
-from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
+from jax_ops.core.options import chosen_implementation
 from jax_ops.core.primitive import unless_zero
 from jax_ops.layers import norm_primitives as primitives
 
@@ -34,6 +35,17 @@ class Mode:
     relu: bool
     axis_name: Hashable | None
     masked: bool = False  # whether to return the ReLU's bits
+    implementation: str = field(default_factory=lambda: chosen_implementation.value)
+
+
+def _as_implemented(rule: Callable[[Mode, Any, Any], Any]) -> Callable[[Mode, Any, Any], Any]:
+    """JAX calls a custom rule later, when the `options` block around the op may have ended."""
+
+    def run(mode: Mode, primals: Any, tangents: Any) -> Any:
+        with chosen_implementation(mode.implementation):
+            return rule(mode, primals, tangents)
+
+    return run
 
 
 def _mean_of(sums: Array, x: Array, mode: Mode) -> Array:
@@ -63,6 +75,7 @@ def _statistics_tangents(sums: list[Array], x: Array, mode: Mode) -> tuple[Array
 
 
 @statistics.defjvp
+@_as_implemented
 def _statistics_jvp(mode: Mode, primals: Any, tangents: Any) -> Any:
     (x,), (x_dot,) = primals, tangents
     mean, var = statistics(mode, x)
@@ -90,6 +103,7 @@ def _dense(tangent: Any, like: Array) -> Any:
 
 
 @partial(normalize_and_add.defjvp, symbolic_zeros=True)
+@_as_implemented
 def _jvp(mode: Mode, primals: Any, tangents: Any) -> Any:
     """In training it finds the statistics' tangents afresh, so that they transpose in one kernel with the rest."""
     (branches, _, epsilon), (branches_dot, residual_dot, epsilon_dot) = primals, tangents
