@@ -23,7 +23,7 @@ class Build:
 
 def read(library: ctypes.CDLL) -> Build:
     if not hasattr(library, "jax_ops_build_v1"):
-        return Build()  # the kit of jax_ops 0.2 wrote no record
+        return Build()  # the kit of jax_ops 0.1 wrote no record
     library.jax_ops_build_v1.restype = ctypes.c_char_p
     fields = dict(line.split("=", 1) for line in library.jax_ops_build_v1().decode().splitlines())
     return Build(**{name: fields.get(name, "") for name in Build.__dataclass_fields__})
