@@ -29,8 +29,8 @@ def rounded(x: Array) -> Array:
     """The same values, but XLA can no longer rewrite what made them together with what reads them. It still fuses.
 
     That rules out a multiply-add, `(a / b) / c` as `a / (b * c)`, and dropping a conversion that a neighbour undoes.
-    The minimum only swaps one NaN for another. A `reduce_precision` that changes nothing would not do, since the GPU's
-    compiler removes it first.
+    In a float of 16 bits or more, the minimum only swaps one NaN for another. A `reduce_precision` that changes nothing
+    would not do, since the GPU's compiler removes it first.
     """
     if jnp.iscomplexobj(x):
         return lax.complex(rounded(x.real), rounded(x.imag))
@@ -42,7 +42,10 @@ rounded.defjvp(lambda primals, tangents: (rounded(*primals), tangents[0]))
 
 
 def halves(x: Array) -> tuple[Array, Array]:
-    """Two numbers with half the digits each, whose sum is `x`. Their products are exact, fused or not."""
+    """Two numbers with half the digits each, whose sum is `x`. Their products are exact, fused or not.
+
+    The first is `x` rounded, so it overflows if `x` is within that rounding of the largest float.
+    """
     cut = jnp.finfo(x.dtype).nmant // 2 + 1
     high = from_bits((to_bits(x) + (1 << (cut - 1))) & -(1 << cut))
     return high, x - high

@@ -35,7 +35,7 @@ def matrix_nms(
         decay: `"gaussian"` for `f(q) = exp(-q**2 / sigma)`, or `"linear"` for `f(q) = 1 - q`. A linear factor whose `c`
             is 1 is left out.
         sigma: Above 0. SOLOv2 multiplies by its own, so its 2.0 is 0.5 here. It may be traced, and may have shape
-            `[...]`.
+            `[...]`. In an array, any other value makes the factor 0, as in `soft_nms`.
         labels: Integers `[..., N]`. Candidates with different labels leave each other alone.
         valid: bool `[..., N]`. Other candidates give 0 and lower no score.
 
@@ -88,7 +88,7 @@ def _matrix_nms(
         factor = jnp.where(overlap > own, (1 - overlap) / (1 - own), 1).min(-2, initial=1)
     else:
         excess = ((overlap - own) * (overlap + own)).max(-2, initial=0)
-        factor = jnp.where(excess > 0, jnp.minimum(jnp.exp(-excess / sigma), 1), 1)
+        factor = jnp.where(excess > 0, jnp.where(sigma > 0, jnp.exp(-excess / sigma), 0), 1)
     return jnp.where(takes_part & (factor != 0), scores * factor, 0)
 
 

@@ -44,3 +44,8 @@ def test_errors_name_the_cause():
         jo.matrix_nms(np.ones((2, 4)), np.ones(2))
     with pytest.raises(ValueError, match=r"^matrix_nms: decay must be one of 'gaussian', 'linear'"):
         jo.matrix_nms(np.ones((2, 2)), np.ones(2), decay="hard")
+
+
+def test_a_sigma_in_an_array_that_is_not_positive_gives_the_factor_0(device):
+    found = jo.matrix_nms([[1, 0.9], [0.9, 1]], [[0.5, 0.25]], sigma=np.array([-1, 0, -0.0, np.nan]))
+    assert found.tolist() == [[0.5, 0]] * 4
