@@ -29,9 +29,9 @@ JAX := jax$(if $(DRIVER),[cuda$(shell [ $(DRIVER) -ge 580 ] && echo 13 || echo 1
 # A checkout's own builds compile no CUDA that the machine cannot run. Naming an architecture asks for it anyway.
 LOCAL := CMAKE_ARGS="-DJAX_OPS_CUDA=$(if $(DRIVER)$(CUDAARCHS)$(CMAKE_CUDA_ARCHITECTURES),AUTO,OFF) $$CMAKE_ARGS"
 
-.PHONY: demo detect resnet train train-detr test test-xla test-versions test-oldest test-newest test-wheel test-jax \
-	test-install test-large test-notebooks test-peers record bench peers paddle lint format docs notebooks sanitize \
-	sanitize-cpu build sdist dist clean
+.PHONY: demo detect resnet train train-detr train-oriented test test-xla test-versions test-oldest test-newest \
+	test-wheel test-jax test-install test-large test-notebooks test-peers record bench peers paddle lint format docs \
+	notebooks sanitize sanitize-cpu build sdist dist clean
 .NOTPARALLEL:
 
 demo: build $(VENV)/.demo
@@ -49,6 +49,9 @@ train: build $(VENV)/.train
 
 train-detr: build $(VENV)/.train
 	$(BIN)/python -m examples.deformable_detr.train $(ARGS)
+
+train-oriented: build $(VENV)/.train
+	$(BIN)/python -m examples.oriented.train $(ARGS)
 
 test: build $(VENV)/.test
 	$(LOCAL) $(BIN)/python -m pytest $(PYTEST_ON_ALL_CORES) $(ARGS)

@@ -18,6 +18,7 @@ nav:
       - Training a DETR: docs/detr.md
       - YOLO: docs/yolo.md
       - Instance masks: docs/masks.md
+      - Rotated boxes: docs/rotated.md
       - Detection: docs/detection.md
       - docs/layers.md
       - docs/elementwise.md

@@ -1,7 +1,7 @@
 """Times a training step of the Faster R-CNN example at COCO's sizes, with jax_ops and with plain JAX in its place.
 
 The network is the example's shallow one, freshly initialised, with 5 levels, 3 anchors a cell, 1,000 proposals and
-512 sampled regions an image, and 80 classes. Both steps run the same layers, losses and update.
+512 sampled regions an image, 80 classes and no mask head. Both steps run the same layers, losses and update.
 """
 
 from functools import partial
@@ -70,7 +70,8 @@ class PlainOps:
 
 def coco_detector(width: int, dtype: str) -> Detector:
     anchors = {"strides": (4, 8, 16, 32, 64), "anchor_sizes": (8,), "anchor_ratios": (0.5, 1, 2)}
-    return Detector(width, workloads.CLASSES, **anchors, canonical_size=224, proposals=1000, regions=512, dtype=dtype)
+    second_stage = {"canonical_size": 224, "proposals": 1000, "regions": 512, "masks": False}
+    return Detector(width, workloads.CLASSES, **anchors, **second_stage, dtype=dtype)
 
 
 def main() -> None:
@@ -78,7 +79,7 @@ def main() -> None:
     model, scenes = coco_detector(args.width, args.dtype), whole_step.coco_scenes(args.batch, args.size)
     state = initial_state(model, SCHEDULE, jax.random.key(0))
     whole_step.describe(args)
-    print(f"Losses are {', '.join(LOSSES)}. They differ a little, as each version draws its own samples.")
+    print(f"Losses are {', '.join(LOSSES[:-1])}. They differ a little, as each version draws its own samples.")
     ours, plain = (train_step.lower(model, SCHEDULE, state, scenes, ops) for ops in (jo, PlainOps))
     whole_step.compare(ours, plain, (state, scenes), args.repeats)
 

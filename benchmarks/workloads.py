@@ -50,6 +50,19 @@ def detections(batch: int, n: int, per_object: int = 25) -> list[np.ndarray]:
     return [np.stack(field) for field in zip(*images, strict=True)]
 
 
+def turned(boxes: np.ndarray, angles: np.ndarray) -> np.ndarray:
+    low, high = boxes[..., :2], boxes[..., 2:]
+    return np.concatenate([(low + high) / 2, high - low, angles[..., None]], -1).astype(np.float32)
+
+
+def rotated_detections(batch: int, n: int, per_object: int = 25) -> tuple[np.ndarray, np.ndarray]:
+    """As `detections`, without labels. An object's label gives it an angle, which its guesses miss a little."""
+    boxes, scores, labels = detections(batch, n, per_object)
+    return turned(
+        boxes, np.pi * (labels / CLASSES - 0.5) + np.random.default_rng(1).normal(0, 0.08, labels.shape)
+    ), scores
+
+
 def lattice(n: int, pitch: float) -> np.ndarray:
     """Unit boxes `pitch` apart, in rows of 1,000 that do not touch. At pitch 0 all are the same box."""
     row, column = np.divmod(np.arange(n), 1000)

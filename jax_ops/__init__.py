@@ -22,7 +22,7 @@ from jax_ops.detection.masks.crop import crop_masks
 from jax_ops.detection.masks.matrix_nms import matrix_nms
 from jax_ops.detection.masks.measure import mask_iou, masks_to_boxes
 from jax_ops.detection.masks.paste import assemble_masks, paste_masks
-from jax_ops.detection.nms.nms import Selection, nms
+from jax_ops.detection.nms.nms import Selection, nms, nms_from_iou
 from jax_ops.detection.nms.soft import soft_nms
 from jax_ops.detection.nms.take import take_valid
 from jax_ops.detection.targets.assignment import Assignment, linear_sum_assignment
@@ -91,6 +91,7 @@ __all__ = [
     "multiply",
     "multiscale_roi_align",
     "nms",
+    "nms_from_iou",
     "options",
     "paste_masks",
     "register_with_flax",

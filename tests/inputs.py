@@ -34,6 +34,17 @@ def clustered_boxes(rng, *shape, per_object=8, dtype=np.float32):
     return (boxes + rng.normal(0, 0.1, (*shape, 4)) * np.tile(size, 2)[owner]).astype(dtype)
 
 
+def turned(rng, boxes, spread=4):
+    """Upright boxes as rotated ones. Those at about one place get about one angle, so clusters stay clusters."""
+    centre, size = (boxes[..., :2] + boxes[..., 2:]) / 2, boxes[..., 2:] - boxes[..., :2]
+    angle = spread * np.sin(centre.sum(-1, keepdims=True) / 150) + rng.normal(0, 0.2, (*boxes.shape[:-1], 1))
+    return np.concatenate([centre, size, angle], -1).astype(boxes.dtype)
+
+
+def rotated_clusters(rng, *shape, **options):
+    return turned(rng, clustered_boxes(rng, *shape, **options))
+
+
 def regions(rng, *shape, height, width, dtype=np.float32):
     """From much less than a pixel to the whole map, and some partly off it."""
     extent = np.array([width, height])

@@ -18,7 +18,7 @@ Call::Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Diction
       results_(results),
       attributes_(attributes),
       absent_(Attribute<int64_t>("absent")),
-      lent_(HasAttribute("lent") ? Attribute<int64_t>("lent") : 0) {
+      lent_(AttributeOr<int64_t>("lent", 0)) {
   const size_t rank = Attribute<int64_t>("batch_rank");
   std::vector<ffi::AnyBuffer> buffers;
   for (size_t i = 0; i < operands_.size(); ++i) buffers.push_back(*operands_.get<ffi::AnyBuffer>(i));

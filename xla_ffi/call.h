@@ -38,6 +38,12 @@ class Call {
     return *value;
   }
 
+  // For an attribute that programs from before it was added do not have.
+  template <typename T>
+  T AttributeOr(std::string_view name, T missing) const {
+    return HasAttribute(name) ? Attribute<T>(name) : missing;
+  }
+
   bool HasAttribute(std::string_view name) const { return attributes_.contains(name); }
   bool Has(int operand) const { return !(absent_ >> operand & 1); }
   ffi::DataType InputType(int operand) const { return InputBuffer(operand).element_type(); }
@@ -51,6 +57,14 @@ class Call {
     const ffi::AnyBuffer buffer = InputBuffer(operand);
     Check<T>(buffer, core, "operand", operand);
     return {static_cast<const T*>(buffer.untyped_data()), BatchMap(batch_shape_, BatchStrides(buffer))};
+  }
+
+  // As Input, but bools may stand for bytes.
+  template <typename T>
+  Operand<T> MapInput(int operand, const Shape& core) const {
+    if (!std::is_same_v<T, uint8_t> || InputType(operand) != ffi::PRED) return Input<T>(operand, core);
+    const Operand<bool> bools = Input<bool>(operand, core);
+    return {reinterpret_cast<const T*>(bools.data), bools.offset};
   }
 
   template <typename T>

@@ -48,6 +48,10 @@ struct Types {};
 
 using BoxTypes = Types<float, double>;
 using FloatTypes = Types<Float16, BFloat16, float, double>;
+using MapTypes = Types<Float16, BFloat16, float, double, bool, uint8_t>;
+
+template <typename T>
+using BoolAsByte = std::conditional_t<std::is_same_v<T, bool>, uint8_t, T>;
 
 template <typename... Ts>
 using InexactTypesAnd =

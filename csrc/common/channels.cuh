@@ -84,14 +84,15 @@ class Channels {
   __device__ int Channel(int i) const { return first_ + i / kWidth * step_ + i % kWidth; }
   __device__ bool Has(int i) const { return Channel(i / kWidth * kWidth) < end_; }
 
-  __device__ void Store(const Wide<T> (&values)[kCount], T* array, int pixel, Strides strides) const {
+  __device__ void Store(const Wide<T> (&values)[kCount], Sampled<T>* array, int pixel, Strides strides) const {
+    using Out = Sampled<T>;
     const int64_t channel_stride = kWidth > 1 || kWholeWarp ? 1 : strides.channel;
-    T* address = Advance(array + first_ * channel_stride, pixel, strides.pixel * sizeof(T));
+    Out* address = Advance(array + first_ * channel_stride, pixel, strides.pixel * sizeof(Out));
 #pragma unroll
     for (int i = 0; i < kCount; i += kWidth, address += step_ * channel_stride) {
-      Pack<T, kWidth> pack;
+      Pack<Out, kWidth> pack;
 #pragma unroll
-      for (int j = 0; j < kWidth; ++j) pack.values[j] = Narrow<T>(values[i + j]);
+      for (int j = 0; j < kWidth; ++j) pack.values[j] = Narrow<Out>(values[i + j]);
       if (Has(i)) pack.Store(address);
     }
   }

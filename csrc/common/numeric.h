@@ -36,6 +36,10 @@ struct BFloat16 {
 template <typename T>
 using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
+// The type of what is sampled from a map of T. Bytes are read in place, as whole numbers.
+template <typename T>
+using Sampled = std::conditional_t<std::is_same_v<T, uint8_t>, float, T>;
+
 struct Bits128 {
   uint64_t low, high;
 };
@@ -95,6 +99,7 @@ JO_HOST_DEVICE T Divide(T a, T b, T reciprocal) {
 #endif
 }
 
+JO_HOST_DEVICE float Widen(uint8_t x) { return x; }
 JO_HOST_DEVICE float Widen(float x) { return x; }
 JO_HOST_DEVICE double Widen(double x) { return x; }
 JO_HOST_DEVICE float Widen(BFloat16 x) { return BitCast<float>(uint32_t{x.bits} << 16); }

@@ -35,4 +35,21 @@ JO_HOST_DEVICE A PixelWeight(A row, A column) {
   return row != 0 && column != 0 ? row * column : A(0);
 }
 
+// Without weights unless it is sampled.
+template <typename A>
+struct BilinearPoint {
+  bool sampled;
+  Sample<A> y, x;
+
+  // Of the four pixels around it, in row-major order.
+  JO_HOST_DEVICE A Weight(int k) const { return PixelWeight(k / 2 ? y.far : y.near, k % 2 ? x.far : x.near); }
+
+  // Of the rows from `i` on, and the columns from `j` on.
+  template <int kRows, int kColumns>
+  JO_HOST_DEVICE void WeightsFrom(int i, int j, A (&down)[kRows], A (&across)[kColumns]) const {
+    for (int k = 0; k < kRows; ++k) down[k] = y.WeightOn(i + k);
+    for (int k = 0; k < kColumns; ++k) across[k] = x.WeightOn(j + k);
+  }
+};
+
 }  // namespace jo

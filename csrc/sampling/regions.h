@@ -11,6 +11,7 @@
 //     .Focus(rows, columns)                 promises that only those pixels will be asked about
 //     .BinsNear(rows, columns)              bins outside these give those pixels no weight
 //     .Weights(p, q, i, j, down, across)    Wy and Wx of a bin, from row i and column j on
+// A region whose weights split by axis only sample by sample gives its samples as bins, and overloads PooledBin.
 #pragma once
 
 #include "csrc/common/batch.h"
@@ -39,6 +40,18 @@ struct Bins {
 
   JO_HOST_DEVICE int count() const { return rows.size() * columns.size(); }
 };
+
+// Where in its region's part of the pooled array a bin is.
+template <typename Region>
+JO_HOST_DEVICE int PooledBin(const Region&, int p, int q, int width) {
+  return p * width + q;
+}
+
+// The points that give weight to some pixels are in this box.
+template <typename A>
+JO_HOST_DEVICE Box<A> Around(Range rows, Range columns) {
+  return {A(columns.begin - 1), A(rows.begin - 1), A(columns.end), A(rows.end)};
+}
 
 // A region with any other coordinate is void: it has no weights.
 template <typename A>
@@ -88,7 +101,7 @@ template <typename T, typename Geometry>
 struct PoolParams {
   Geometry geometry;
   MapOperands<T, Geometry> maps;
-  T* pooled;
+  Sampled<T>* pooled;
 };
 
 // Its transpose: from the pooled array to the maps. The members of a group add into one map.

@@ -11,6 +11,7 @@ import jax_ops as jo
 from examples.training.backbone import Pyramid
 
 BINS = 7  # a region is pooled to BINS x BINS
+MASK_BINS, MASK_SIZE = 14, 28  # likewise for its mask, and the side of that
 
 _near_zero = nn.initializers.normal(0.01)
 
@@ -44,6 +45,21 @@ class RegionHead(nn.Module):
         return x[..., :4], x[..., 4:]
 
 
+class MaskHead(nn.Module):
+    """For each pooled region, a logit for each of MASK_SIZE x MASK_SIZE cells. All classes share it."""
+
+    dtype: Any
+
+    @nn.compact
+    def __call__(self, pooled: Array) -> Array:
+        x, width = pooled, pooled.shape[-1] // 2
+        for _ in range(2):
+            x = nn.relu(nn.Conv(width, (3, 3), dtype=self.dtype)(x))
+        x = nn.Dense(4, kernel_init=_near_zero, dtype=self.dtype)(x)  # each bin becomes 2 x 2 cells
+        x = x.reshape(*x.shape[:-1], 2, 2).swapaxes(-3, -2)
+        return x.reshape(*pooled.shape[:-3], MASK_SIZE, MASK_SIZE).astype(jnp.float32)
+
+
 class Detector(nn.Module):
     """The defaults suit the digits, which are upright and 20 to 112 pixels tall."""
 
@@ -55,12 +71,14 @@ class Detector(nn.Module):
     canonical_size: float = 64  # regions from this size to twice it are pooled at stride 16
     proposals: int = 128  # an image; each level offers twice as many to suppression
     regions: int = 64  # an image, that the second stage trains on
+    masks: bool = True
     dtype: Any = jnp.float32
 
     def setup(self) -> None:
         self.pyramid = Pyramid(self.width, len(self.strides), self.dtype)
         self.proposal_head = ProposalHead(len(self.anchor_sizes) * len(self.anchor_ratios), self.dtype)
         self.region_head = RegionHead(self.classes, self.dtype)
+        self.mask_head = MaskHead(self.dtype)
 
     def first_stage(self, images: Array) -> tuple[list[Array], list[Array], list[Array]]:
         """For each level, its features, the proposal head's outputs, and its anchors."""
@@ -74,7 +92,12 @@ class Detector(nn.Module):
     def second_stage(self, pooled: Array) -> tuple[Array, Array]:
         return self.region_head(pooled)
 
+    def segment(self, pooled: Array) -> Array:
+        return self.mask_head(pooled)
+
     def touch_every_layer(self) -> None:
         """For `init`. No parameter's shape depends on the size of the images."""
         self.first_stage(jnp.zeros((1, self.strides[-1], self.strides[-1], 3)))
         self.second_stage(jnp.zeros((1, BINS, BINS, self.width)))
+        if self.masks:
+            self.segment(jnp.zeros((1, MASK_BINS, MASK_BINS, self.width)))

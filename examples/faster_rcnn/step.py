@@ -13,12 +13,13 @@ import optax
 from jax import Array
 
 import jax_ops as jo
-from examples.faster_rcnn.model import BINS, Detector
+from examples.faster_rcnn.model import BINS, MASK_BINS, MASK_SIZE, Detector
 from examples.training.scenes import Scenes
 from examples.training.update import State, first_state, update
 
 REGION_WEIGHTS = (10, 10, 5, 5)  # the second stage's corrections are small; these bring them near unit variance
-LOSSES = ("objectness", "proposal boxes", "classes", "final boxes")
+LOSSES = ("objectness", "proposal boxes", "classes", "final boxes", "masks")  # the last only with a mask head
+MAX_DETECTIONS = 24
 
 
 @partial(jax.jit, static_argnames=("model", "steps"))
@@ -52,26 +53,33 @@ def losses(model: Detector, scenes: Scenes, key: Array, ops: Any) -> Array:
     regions = jo.take_valid(boxes, sampled.indices)
     labels = jo.take_valid(scenes.labels, sampled.matched, fill=model.classes)
     targets = jo.encode_boxes(jo.take_valid(scenes.boxes, sampled.matched), regions, weights=REGION_WEIGHTS)
-    deltas, logits = _examine(model, features, regions, ops)
+    deltas, logits = model.second_stage(_pool(model, features, regions, BINS, ops))
 
-    return jnp.stack(
-        [
-            _mean(objectness, picked.status >= 0),
-            _mean(jnp.abs(guesses[..., :4] - picked.box_targets).mean(-1), picked.status == 1),
-            _mean(optax.softmax_cross_entropy_with_integer_labels(logits, labels), sampled.status >= 0),
-            _mean(jnp.abs(deltas - targets).mean(-1), sampled.status == 1),
-        ]
-    )
+    parts = [
+        _mean(objectness, picked.status >= 0),
+        _mean(jnp.abs(guesses[..., :4] - picked.box_targets).mean(-1), picked.status == 1),
+        _mean(optax.softmax_cross_entropy_with_integer_labels(logits, labels), sampled.status >= 0),
+        _mean(jnp.abs(deltas - targets).mean(-1), sampled.status == 1),
+    ]
+    if model.masks:  # The positives come first, and are at most a quarter of the sample.
+        regions, matched = regions[:, : model.regions // 4], sampled.matched[:, : model.regions // 4]
+        cells = model.segment(_pool(model, features, regions, MASK_BINS, ops))
+        inked = jo.crop_masks(scenes.masks, regions, matched, MASK_SIZE) >= 0.5
+        parts.append(_mean(optax.sigmoid_binary_cross_entropy(cells, inked).mean((-2, -1)), matched >= 0))
+    return jnp.stack(parts)
 
 
 @partial(jax.jit, static_argnames="model")
-def detect(model: Detector, variables: Any, images: Array) -> jo.Detections:
+def detect(model: Detector, variables: Any, images: Array) -> tuple[jo.Detections, Array]:
+    """The detections, and for each the probabilities of a mask that spans its box."""
     model, size = model.bind(variables), images.shape[1:3]
     features, outputs, anchors = model.first_stage(images)
     proposals = _propose(model, outputs, anchors, size, jo)
-    deltas, logits = _examine(model, features, proposals.boxes, jo)
+    deltas, logits = model.second_stage(_pool(model, features, proposals.boxes, BINS, jo))
     boxes = jo.clip_boxes(jo.decode_boxes(deltas, proposals.boxes, weights=REGION_WEIGHTS), size)
-    return jo.multiclass_nms(boxes, jax.nn.softmax(logits), 0.5, valid=proposals.valid, background_class=model.classes)
+    options = {"valid": proposals.valid, "background_class": model.classes, "min_size": 0.01}
+    found = jo.multiclass_nms(boxes, jax.nn.softmax(logits), 0.5, max_output=MAX_DETECTIONS, **options)
+    return found, jax.nn.sigmoid(model.segment(_pool(model, features, found.boxes, MASK_BINS, jo)))
 
 
 def _propose(model: Detector, outputs: list[Array], anchors: list[Array], size: Any, ops: Any) -> jo.Detections:
@@ -80,12 +88,11 @@ def _propose(model: Detector, outputs: list[Array], anchors: list[Array], size: 
     return ops.generate_proposals(deltas, logits, anchors, size, **limits)
 
 
-def _examine(model: Detector, features: list[Array], regions: Array, ops: Any) -> tuple[Array, Array]:
+def _pool(model: Detector, features: list[Array], regions: Array, bins: int, ops: Any) -> Array:
     scales = [1 / stride for stride in model.strides]
-    pooled = ops.multiscale_roi_align(
-        features, regions, BINS, spatial_scales=scales, sampling_ratio=2, canonical_size=model.canonical_size
+    return ops.multiscale_roi_align(
+        features, regions, bins, spatial_scales=scales, sampling_ratio=2, canonical_size=model.canonical_size
     )
-    return model.second_stage(pooled)
 
 
 def _mean(values: Array, counted: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Trains a small Faster R-CNN from scratch to find handwritten digits on photographs, and scores it on unseen digits.
+"""Trains a small Faster R-CNN from scratch to find and outline digits on photographs, and scores it on unseen ones.
 
 The defaults are meant for a GPU. On a CPU, try --steps 2000 --batch 4 --size 128 --width 32.
 """
@@ -17,7 +17,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
 
 def recipe(model: Detector, steps: int) -> loop.Recipe:
     start, step = partial(initial_state, model, steps), partial(train_step, model, steps)
-    return loop.Recipe(LOSSES, start, step, partial(detect, model))
+    return loop.Recipe(LOSSES, start, step, partial(detect, model), masks=True)
 
 
 def main() -> None:

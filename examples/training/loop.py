@@ -4,16 +4,16 @@ import argparse
 import importlib.util
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
 
-import jax_ops as jo
 from examples.training.pictures import draw_detections, draw_losses
 from examples.training.scenes import Scenes, compose, load_albums
-from examples.training.score import average_precision
+from examples.training.score import average_precision, mask_average_precision
 from examples.training.update import State
 
 REPORTS = 20  # lines of progress
@@ -26,7 +26,9 @@ class Recipe(NamedTuple):
     losses: tuple[str, ...]  # the names of the losses that `step` returns
     initial_state: Callable[[Array], State]  # from a key
     step: Callable[[State, Scenes], tuple[State, Array]]
-    detect: Callable[[Any, Array], jo.Detections]  # from the variables and a batch of images
+    detect: Callable[[Any, Array], Any]  # from the variables and a batch of images, to `Detections`
+    rotated: bool = False  # whether the digits and their boxes are
+    masks: bool = False  # whether scenes have them; `detect` then also returns a mask that spans each box
 
 
 def run(recipe: Recipe, args: argparse.Namespace) -> None:
@@ -42,10 +44,10 @@ def run(recipe: Recipe, args: argparse.Namespace) -> None:
 def train(recipe: Recipe, args: argparse.Namespace) -> np.ndarray:
     """Prints progress and writes the pictures. It returns a row of losses for each step."""
     start = time.perf_counter()
-    shape = args.batch, args.size
+    scenes_of = partial(compose, batch=args.batch, size=args.size, rotated=recipe.rotated, masks=recipe.masks)
     for_state, for_scenes = jax.random.split(jax.random.key(args.seed))
     album, held_out_album = load_albums()
-    held_out = [compose(held_out_album, jax.random.key(0), i, *shape) for i in range(-(-args.held_out // args.batch))]
+    held_out = [scenes_of(held_out_album, jax.random.key(0), i) for i in range(-(-args.held_out // args.batch))]
     truth: Scenes = _joined(held_out, args.held_out)
     state = recipe.initial_state(for_state)
     can_score = importlib.util.find_spec("pycocotools") is not None
@@ -53,12 +55,15 @@ def train(recipe: Recipe, args: argparse.Namespace) -> np.ndarray:
         print("pycocotools is not installed, so nothing will be scored.")
 
     print(f"Compiling, then {args.steps:,} steps of {args.batch} scenes, {args.size} x {args.size} pixels each.")
-    print("  step  seconds   total  " + "  ".join(recipe.losses) + "   AP50     AP", flush=True)
+    print(
+        "  step  seconds   total  " + "  ".join(recipe.losses) + "   AP50     AP" + "  mask AP50" * recipe.masks,
+        flush=True,
+    )
     history: list[np.ndarray] = []
     for report in range(REPORTS + 1):
         pending = []  # read only at a report, so that the host runs ahead of the device
         for number in range(len(history), max(args.steps * report // REPORTS, 1)):
-            state, parts = recipe.step(state, compose(album, for_scenes, number, *shape))
+            state, parts = recipe.step(state, scenes_of(album, for_scenes, number))
             pending.append(parts)
         if not pending:
             continue
@@ -68,17 +73,21 @@ def train(recipe: Recipe, args: argparse.Namespace) -> np.ndarray:
         line += "".join(f"  {mean:{len(name)}.3f}" for name, mean in zip(recipe.losses, means, strict=True))
         if len(history) == args.steps or (report > 0 and report % REPORTS_A_SCORE == 0):
             found = _joined([recipe.detect(state.variables, scenes.images) for scenes in held_out], args.held_out)
+            found, masks = found if recipe.masks else (found, None)
             if can_score:
                 ap50, ap = average_precision(truth, found)
-                line += f"  {ap50:.3f}  {ap:.3f}"
+                line, summary = f"{line}  {ap50:.3f}  {ap:.3f}", f"AP50 {ap50:.3f}"
+            if can_score and recipe.masks:
+                ap50, _ = mask_average_precision(truth, found, masks)
+                line, summary = f"{line}  {ap50:9.3f}", f"{summary} and mask AP50 {ap50:.3f}"
         print(line, flush=True)
 
     if can_score:
         seconds = time.perf_counter() - start
-        print(f"AP50 {ap50:.3f} on {args.held_out} held-out scenes, after {seconds:.0f} s with compilation.")
+        print(f"{summary} on {args.held_out} held-out scenes, after {seconds:.0f} s with compilation.")
     paths = args.out / "loss.png", args.out / "detections.png"
     draw_losses(np.stack(history), recipe.losses, paths[0])
-    draw_detections(truth.images, found, paths[1])
+    draw_detections(truth.images, found, masks, paths[1])
     print("Wrote {} and {}".format(*paths))
     return np.stack(history)
 

@@ -23,6 +23,7 @@ PHOTOGRAPH_SIZE = 512
 TRAINING_DIGITS = 1500  # the first of 1,797
 MAX_DIGITS = 8
 MIN_HEIGHT, MAX_HEIGHT = 20, 112
+MAX_TILT = np.pi / 3  # of a rotated digit; with much more, a 6 would become a 9
 
 
 class Album(NamedTuple):
@@ -36,8 +37,9 @@ class Album(NamedTuple):
 
 class Scenes(NamedTuple):
     images: Array  # [B, H, W, 3], from 0 to 1
-    boxes: Array  # [B, G, 4], 0 on the padding
+    boxes: Array  # [B, G, 4], or [B, G, 5] if they are rotated; 0 on the padding
     labels: Array  # [B, G], -1 on the padding
+    masks: Array | None = None  # bool [B, G, H, W]
 
     @property
     def valid(self) -> Array:
@@ -54,22 +56,27 @@ def load_albums() -> tuple[Album, Album]:
     return jax.device_put(tuple(Album(photographs, digits, labels, span) for span in spans))
 
 
-@partial(jax.jit, static_argnames=("batch", "size"))
-def compose(album: Album, key: Array, number: int, batch: int, size: int) -> Scenes:
+@partial(jax.jit, static_argnames=("batch", "size", "rotated", "masks"))
+def compose(
+    album: Album, key: Array, number: int, batch: int, size: int, *, rotated: bool = False, masks: bool = False
+) -> Scenes:
     """Batch `number` of the endless series that `key` stands for, in images of `size` x `size` pixels."""
-    keys = jax.random.split(jax.random.fold_in(key, number), 4)
+    keys = jax.random.split(jax.random.fold_in(key, number), 5)
     backgrounds = _crops(album.photographs, keys[0], batch, size)
-    frames, valid = _frames(keys[1], batch, size)
+    angles = jax.random.uniform(keys[4], (batch, MAX_DIGITS), minval=-MAX_TILT, maxval=MAX_TILT) if rotated else None
+    frames, valid = _frames(keys[1], batch, size, angles)
     chosen = jax.random.randint(keys[2], valid.shape, album.span[0], album.span[1])
-    ink = _ink(album.digits[chosen], frames, size) * valid[..., None, None]
+    blurred = (_turned if rotated else _stretched)(album.digits[chosen], frames, size)
+    ink = jnp.clip((blurred - 0.35) / 0.3, 0, 1) * valid[..., None, None]
 
     # Light ink goes on dark ground and dark ink on light, each with a random tint.
     ground = (ink * backgrounds.mean(-1)[:, None]).sum((2, 3)) / jnp.maximum(ink.sum((2, 3)), 1)
     tints = jax.random.uniform(keys[3], (*valid.shape, 3), maxval=0.3)
     colours = jnp.where(ground[..., None] < 0.5, 1 - tints, tints)
     images = backgrounds * (1 - ink.sum(1))[..., None] + (ink[..., None] * colours[:, :, None, None]).sum(1)
-    boxes = jnp.where(valid[..., None], _bounds(ink > 0.5), 0)
-    return Scenes(images, boxes, jnp.where(valid, album.labels[chosen], -1))
+    inked = ink > 0.5
+    boxes = jnp.where(valid[..., None], _rotated_bounds(inked, frames) if rotated else jo.masks_to_boxes(inked), 0)
+    return Scenes(images, boxes, jnp.where(valid, album.labels[chosen], -1), inked if masks else None)
 
 
 def _crops(photographs: Array, key: Array, batch: int, size: int) -> Array:
@@ -80,19 +87,23 @@ def _crops(photographs: Array, key: Array, batch: int, size: int) -> Array:
     return jo.roi_align(photographs, jnp.hstack([corner, corner + side]), size, sampling_ratio=1, image_index=index)
 
 
-def _frames(key: Array, batch: int, size: int) -> tuple[Array, Array]:
-    """Random boxes inside the image that do not overlap, and which of them are not padding."""
+def _frames(key: Array, batch: int, size: int, angles: Array | None) -> tuple[Array, Array]:
+    """Random boxes that do not overlap, and which of them are not padding. Before their turn, they fit the image."""
     scale, stretch, place = jnp.split(jax.random.uniform(key, (batch, MAX_DIGITS, 4)), [1, 2], -1)
     height = MIN_HEIGHT * (min(MAX_HEIGHT, 0.6 * size) / MIN_HEIGHT) ** scale
     sides = jnp.concatenate([height * (0.8 + 0.4 * stretch), height], -1)
     corner = place * (size - sides)
-    frames = jnp.concatenate([corner, corner + sides], -1)
-    apart = jo.nms(frames, height[..., 0], 0.0)  # the taller one stays, or large digits would be rare
+    frames = jnp.concatenate(
+        [corner, corner + sides] if angles is None else [corner + sides / 2, sides, angles[..., None]], -1
+    )
+    apart = jo.nms(
+        frames, height[..., 0], 0.0, rotated=angles is not None
+    )  # the taller stays, or large ones would be rare
     return jo.take_valid(frames, apart.indices), apart.valid
 
 
-def _ink(digits: Array, frames: Array, size: int) -> Array:
-    """Each digit stretched over its frame, as an opacity `[B, G, size, size]` that is 0 outside the frame."""
+def _stretched(digits: Array, frames: Array, size: int) -> Array:
+    """Each digit stretched over its frame, as `[B, G, size, size]` that is 0 outside the frame."""
     pixels, cells = jnp.arange(size) + 0.5, jnp.arange(8) + 0.5
 
     def tents(low: Array, high: Array) -> Array:
@@ -100,12 +111,27 @@ def _ink(digits: Array, frames: Array, size: int) -> Array:
         return jnp.maximum(1 - jnp.abs(place - cells), 0) * ((place > 0) & (place < 8))
 
     x1, y1, x2, y2 = jnp.unstack(frames, axis=-1)
-    blurred = tents(y1, y2) @ digits @ tents(x1, x2).mT
-    return jnp.clip((blurred - 0.35) / 0.3, 0, 1)
+    return tents(y1, y2) @ digits @ tents(x1, x2).mT
 
 
-def _bounds(masks: Array) -> Array:
-    lines = masks.any(-2), masks.any(-1)
-    low = [line.argmax(-1) for line in lines]
-    high = [line.shape[-1] - line[..., ::-1].argmax(-1) for line in lines]
-    return jnp.stack(low + high, -1).astype(jnp.float32)
+def _turned(digits: Array, frames: Array, size: int) -> Array:
+    """As `_stretched`, for rotated frames."""
+    grid = 2 * _in_frames(frames, size) / jnp.maximum(frames[..., None, None, 2:4], 1)
+    return jo.grid_sample(digits[..., None], grid)[..., 0] * (abs(grid) < 1).all(-1)
+
+
+def _in_frames(frames: Array, size: int) -> Array:
+    """Each pixel's centre along each rotated frame's width and height, from its middle: `[B, G, size, size, 2]`."""
+    x, y, _, _, angle = jnp.unstack(frames[..., None, None, :], axis=-1)
+    pixels = jnp.arange(size) + 0.5
+    dx, dy, cos, sin = pixels - x, pixels[:, None] - y, jnp.cos(angle), jnp.sin(angle)
+    return jnp.stack([dx * cos + dy * sin, dy * cos - dx * sin], -1)
+
+
+def _rotated_bounds(masks: Array, frames: Array) -> Array:
+    """The box around each mask that has its frame's angle."""
+    places, inked = _in_frames(frames, masks.shape[-1]), masks[..., None]
+    low, high = places.min((2, 3), where=inked, initial=jnp.inf), places.max((2, 3), where=inked, initial=-jnp.inf)
+    (u, v), angle = jnp.split((low + high) / 2, 2, -1), frames[..., 4:]
+    shift = jnp.concatenate([u * jnp.cos(angle) - v * jnp.sin(angle), u * jnp.sin(angle) + v * jnp.cos(angle)], -1)
+    return jnp.concatenate([frames[..., :2] + shift, high - low + 1, angle], -1)

@@ -130,9 +130,25 @@ class Checks:
                 self.fail(TypeError, name, "have a floating or integer dtype", x.dtype)
         return np.dtype(np.float64 if any(x.dtype == np.float64 for x in arrays.values()) else np.float32)
 
-    def boxes(self, name: str, x: Array, form: str = "[..., N, 4]", *, min_rank: int = 2, hint: str = "") -> None:
-        if x.ndim < min_rank or x.shape[-1] != 4:
-            self.fail(ValueError, name, f"have shape {form}", x.shape, hint)
+    def boxes(
+        self,
+        name: str,
+        x: Array,
+        form: str = "[..., N, 4]",
+        *,
+        min_rank: int = 2,
+        hint: str = "",
+        rotated: bool | None = None,
+    ) -> None:
+        """`rotated` is the op's option of that name, if it has one."""
+        if x.ndim < min_rank or x.shape[-1] != (5 if rotated else 4):
+            form = form.replace("4]", "5]") if rotated else form
+            self.fail(ValueError, name, f"have shape {form}", x.shape, hint + rotation_hint(x, rotated, after=hint))
+
+    def rotated(self, rotated: Any, pixel_offset: Any = False) -> bool:
+        if self.flag("rotated", rotated) and self.flag("pixel_offset", pixel_offset):
+            self.fail(ValueError, "pixel_offset", "be False for rotated boxes", pixel_offset)
+        return bool(rotated)
 
     def shape(self, name: str, x: Array, expected: tuple[int, ...], reason: str, hint: str = "") -> None:
         if x.shape != expected:
@@ -213,6 +229,14 @@ class Checks:
         if not isinstance(value, str) or value not in options:
             self.fail(ValueError, name, f"be one of {', '.join(map(repr, options))}", repr(value))
         return value
+
+
+def rotation_hint(boxes: Array, rotated: bool | None, after: str = "") -> str:
+    """For boxes that have the columns of the other kind."""
+    if rotated is None or boxes.shape[-1:] != (4 if rotated else 5,):
+        return ""
+    convert = "Convert upright boxes with convert_boxes(boxes, 'xyxy', 'cxcywha')."
+    return " " * bool(after) + (convert if rotated else "If they are (cx, cy, w, h, angle), pass rotated=True.")
 
 
 def _would_wrap(array: Any) -> bool:

@@ -3,11 +3,12 @@
 XLA may fuse a product into the sum that follows it, regroup a chain of operations, and divide by a constant through
 its reciprocal. On a GPU, its float32 division is off by up to two units in the last place (ulps). Any of those can move
 an IoU across a threshold, or a point across a pixel. XLA may also flush subnormal results to 0, which stands.
+
+These work on bits, so their derivatives are 0. A formula that is differentiated must not use them.
 """
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -24,7 +25,6 @@ def from_bits(bits: Array) -> Array:
     return lax.bitcast_convert_type(bits, jnp.dtype(f"float{8 * bits.dtype.itemsize}"))
 
 
-@jax.custom_jvp
 def rounded(x: Array) -> Array:
     """The same values, but XLA can no longer rewrite what made them together with what reads them. It still fuses.
 
@@ -36,9 +36,6 @@ def rounded(x: Array) -> Array:
         return lax.complex(rounded(x.real), rounded(x.imag))
     word = np.dtype(f"uint{8 * x.dtype.itemsize}")
     return lax.bitcast_convert_type(lax.min(lax.bitcast_convert_type(x, word), ~word.type(1)), x.dtype)
-
-
-rounded.defjvp(lambda primals, tangents: (rounded(*primals), tangents[0]))
 
 
 def halves(x: Array) -> tuple[Array, Array]:

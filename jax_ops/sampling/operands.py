@@ -10,10 +10,11 @@ from jax_ops.core.batch_shape import BatchShape
 from jax_ops.core.checks import Checks, as_int32
 from jax_ops.core.limits import MAX_CHANNELS
 from jax_ops.sampling.primitives import Geometry, Terms
+from jax_ops.sampling.taps import BYTES
 
 LAYOUTS = ("NHWC", "NCHW")
 
-_KERNEL = "roi_align"  # all region kernels take the same dtypes
+_KERNEL = "roi_align_grad_features"  # all region kernels take its dtypes
 
 
 def as_output_size(check: Checks, output_size: Any) -> tuple[int, int]:
@@ -43,7 +44,8 @@ def region_terms(
     check.float_dtype(**{name: regions})
     batch, reason = BatchShape(check, regions, region_rank + 1), f"{name} {regions.shape}"
     layout = LAYOUTS[geometry.channels_first]
-    levels = {label: _floating(check, label, x) for label, x in levels.items()}
+    if not (geometry.reads_bytes and all(x.dtype in BYTES for x in levels.values())):
+        levels = {label: _floating(check, label, x) for label, x in levels.items()}
 
     core = [*([] if image_index is None else ["B"]), *layout[1:]]
     for label, x in levels.items():
@@ -67,7 +69,7 @@ def region_terms(
     if image_index is not None:
         batch.array("image_index", image_index, (regions.shape[-region_rank - 1],), reason)
         image_index = as_int32(image_index)
-    dtype = check.float_dtype(features=maps[0])
+    dtype = library.computed_in(stored)
     scale = batch.scalar("spatial_scale", scale, dtype)
     return batch, {"map": maps, "regions": regions.astype(dtype), "scale": scale, "image_index": image_index}
 

@@ -17,7 +17,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +29,7 @@ from jax_ops.core.plain import Summed
 from jax_ops.core.primitive import Linear, Op
 from jax_ops.core.stand_in import with_derivatives_of
 from jax_ops.sampling.plain import RegionSum
-from jax_ops.sampling.taps import MapSizes, Placement
+from jax_ops.sampling.taps import BYTES, MapSizes, Placement, sampled_dtype
 
 Terms = dict[str, Any]
 
@@ -44,6 +44,8 @@ class Geometry(ABC):
     output_size: tuple[int, int]
     channels_first: bool
 
+    reads_bytes: ClassVar[bool] = False  # whether the op's own kernel takes maps of bools and uint8
+
     @abstractmethod
     def attributes(self) -> dict[str, Any]:
         """The attributes that only this op's kernels take."""
@@ -53,8 +55,8 @@ class Geometry(ABC):
         """The shape of the term "x" or "y", for one region."""
 
     @abstractmethod
-    def tangents(self, regions: Array, scale: Array, regions_dot: Array | None, scale_dot: Array | None) -> Any:
-        """The terms "x" and "y" that these tangents amount to."""
+    def tangents(self, terms: Terms, levels: int, regions_dot: Array | None, scale_dot: Array | None) -> Any:
+        """The terms "x" and "y" that these tangents amount to, on a pyramid of so many levels."""
 
     @abstractmethod
     def place(self, terms: Terms, sizes: MapSizes, target: str) -> Placement:
@@ -103,12 +105,13 @@ class RegionPrimitives:
 
     def pool(self, terms: Terms, geometry: Geometry, *, described: bool = False) -> list[Array]:
         """The op itself, on checked operands. Each level is `[..., B, H, W, C]` or `[..., B, C, H, W]`."""
-        if not _rounded_on_each_device(terms):
+        dtype = terms["map"][0].dtype
+        if dtype not in BYTES and not _rounded_on_each_device(terms):
             return self.solve("pooled", terms, geometry, described=described)
 
         def in_float32(terms: Terms) -> list[Array]:
             wide = terms | {"map": [level.astype(jnp.float32) for level in terms["map"]]}
-            return [self.solve("pooled", wide, geometry)[0].astype(terms["map"][0].dtype)]
+            return [self.solve("pooled", wide, geometry)[0].astype(sampled_dtype(dtype))]
 
         pooled, *extras = self.solve("pooled", jax.lax.stop_gradient(terms), geometry, described=described)
         return [*with_derivatives_of(in_float32, [pooled], terms), *extras]
@@ -137,7 +140,9 @@ class RegionPrimitives:
             return [ShapeDtypeStruct((regions.shape[0], *geometry.tangent_shape()), regions.dtype)]
         sizes = map_sizes if target == "map" else [(regions.shape[0], *geometry.output_size)]
         channels = geometry.sizes(cores[0])[3]
-        arrays = [ShapeDtypeStruct(geometry.shape(n, h, w, channels), cores[0].dtype) for n, h, w in sizes]
+        arrays = [
+            ShapeDtypeStruct(geometry.shape(n, h, w, channels), sampled_dtype(cores[0].dtype)) for n, h, w in sizes
+        ]
         return arrays + (geometry.extra_results(regions) if described else [])
 
     def _limits(self, sizes: Sizes, *cores: Any, target: str, geometry: Geometry, **_: Any) -> None:
@@ -193,7 +198,7 @@ class RegionPrimitives:
 
         maps = [jnp.moveaxis(x, channel_axis, -1) for x in terms["map"]]
         if target == "pooled":
-            pooled = jnp.moveaxis(total.pool(maps)[0].astype(maps[0].dtype), -1, channel_axis)
+            pooled = jnp.moveaxis(total.pool(maps)[0].astype(sampled_dtype(maps[0].dtype)), -1, channel_axis)
             return [pooled, *(placement.extra_results if described else [])]
         pooled = jnp.moveaxis(terms["pooled"], channel_axis, -1)
         if target == "map":
@@ -217,7 +222,8 @@ class RegionPrimitives:
             pairs = zip(terms["map"], dots["map"], strict=True)
             changes.append({"map": [_no_pixels(x, geometry) if t is None else t for x, t in pairs]})
         if dots["regions"] is not None or dots["scale"] is not None:
-            along_axes = geometry.tangents(terms["regions"], terms["scale"], dots["regions"], dots["scale"])
+            levels = len(params.get("map_sizes") or terms["map"])
+            along_axes = geometry.tangents(terms, levels, dots["regions"], dots["scale"])
             changes += [
                 {axis: t} for axis, t in zip("xy", along_axes, strict=True) if axis != target and terms[axis] is None
             ]

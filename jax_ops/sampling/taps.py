@@ -7,8 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
+
+BYTES = (np.bool_, np.uint8)  # the dtypes of maps that some kernels read in place, as whole numbers
 
 MapSizes = Sequence[tuple[int, int, int]]  # the images, height and width of each level
 
@@ -24,18 +27,26 @@ class Taps(NamedTuple):
 Walk = Callable[[Callable[[Taps, Any], Any], Any], Any]
 
 
+# `fold(visit, state)` folds `visit(rows, columns, state) -> state` over taps whose pairs are all that the bins read.
+Fold = Callable[[Callable[[Taps, Taps, Any], Any], Any], Any]
+
+
 class Placement(NamedTuple):
     """Where the regions read. A void region has only weights of 0."""
 
     level: Array  # [..., R]
-    rows: Walk
-    columns: Walk
+    fold: Fold
     weight_sets: int = 1
     extra_results: Sequence[Array] = ()
 
-    def fold(self, visit: Callable[[Taps, Taps, Any], Any], state: Any) -> Any:
-        """Folds `visit(rows, columns, state) -> state` over all pairs."""
-        return self.rows(lambda rows, state: self.columns(lambda *rest: visit(rows, *rest), state), state)
+
+def every_pair(rows: Walk, columns: Walk) -> Fold:
+    return lambda visit, state: rows(lambda some, state: columns(lambda *rest: visit(some, *rest), state), state)
+
+
+def sampled_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """That of the samples from a map."""
+    return np.dtype(np.float32) if dtype in BYTES else dtype
 
 
 def walk_table(table: Taps, step: int) -> Walk:

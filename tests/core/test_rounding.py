@@ -16,10 +16,6 @@ def test_a_product_is_rounded_before_it_is_added(device, rng, x64, dtype):
     assert_same(run(a, b, a * b), np.zeros_like(a))
 
 
-def test_rounding_passes_gradients_on(device):
-    assert jax.grad(multiply, (0, 1))(np.float32(2), np.float32(3)) == (3, 2)
-
-
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_quotients_and_roots_are_rounded_correctly(device, rng, x64, dtype):
     """XLA multiplies by the reciprocal of a constant, so plain division fails for those even on a CPU."""

@@ -23,7 +23,7 @@ def _on_the_cpu():
 
 
 def some_scenes():
-    return jax.device_get(scenes.compose(scenes.load_albums()[0], jax.random.key(0), 0, BATCH, SIZE))
+    return jax.device_get(scenes.compose(scenes.load_albums()[0], jax.random.key(0), 0, BATCH, SIZE, masks=True))
 
 
 def test_held_out_scenes_use_only_held_out_digits():
@@ -90,6 +90,16 @@ def test_the_ground_truth_scores_one_and_mistakes_zero():
     assert scored(truth.boxes, (truth.labels + 1) % 10) == (0, 0)
     assert scored(truth.boxes + SIZE, truth.labels) == (0, 0)
     assert scored(truth.boxes, -1) == (0, 0)  # nothing found
+
+
+def test_the_true_masks_score_one_and_their_negatives_zero():
+    pytest.importorskip("pycocotools")
+    truth = some_scenes()
+    rows = np.where(truth.valid, np.arange(truth.valid.shape[1]), -1)
+    found = jo.Detections(truth.boxes, 1.0 * truth.valid, truth.labels, rows, truth.valid.sum(1))
+    masks = jo.crop_masks(truth.masks, truth.boxes, rows, 56)
+    assert score.mask_average_precision(truth, found, masks)[0] == pytest.approx(1)
+    assert score.mask_average_precision(truth, found, 1 - masks) == (0, 0)
 
 
 @pytest.mark.parametrize("option", ["--steps=0", "--batch=0", "--size=10", "--width=20", "--held-out=1"])

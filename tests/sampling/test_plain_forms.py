@@ -26,8 +26,16 @@ def lattice_quads(rng):
 @pytest.mark.parametrize(
     ("primitives", "geometry", "draw"),
     [
-        (roi_geometry.primitives, roi_geometry.RoiGeometry(SIZE, False, sampling_ratio=2, aligned=False), lattice_rois),
-        (roi_geometry.primitives, roi_geometry.RoiGeometry(SIZE, False, sampling_ratio=0, aligned=True), lattice_rois),
+        (
+            roi_geometry.upright_primitives,
+            roi_geometry.RoiGeometry(SIZE, False, sampling_ratio=2, aligned=False),
+            lattice_rois,
+        ),
+        (
+            roi_geometry.upright_primitives,
+            roi_geometry.RoiGeometry(SIZE, False, sampling_ratio=0, aligned=True),
+            lattice_rois,
+        ),
         (perspective._primitives, perspective._QuadGeometry(SIZE, False, keep_aspect=True), lattice_quads),
     ],
     ids=["fixed", "adaptive", "perspective"],

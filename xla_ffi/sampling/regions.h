@@ -35,7 +35,7 @@ template <typename Op, template <typename> class Params>
 struct RegionHandler {
   template <typename T>
   static void Run(const Context& context, const Call& call) {
-    Params<T> params = {};
+    Params<BoolAsByte<T>> params = {};
     if (call.empty(ScratchResults(params))) return;
     Fill(call, params);
     Op::Run(context, call, params);
@@ -56,7 +56,7 @@ struct RegionHandler {
   static void Fill(const Call& call, PoolParams<T, Geometry>& params) {
     ReadGeometry(call, Geometry::kMaxLevels, OutputPlanes(call, "pooled", 0), InputPlanes, params.geometry);
     ReadMaps(call, params.geometry, params.maps);
-    params.pooled = call.Output<T>(0, ShapeOf(params.geometry.pooled));
+    params.pooled = call.Output<Sampled<T>>(0, ShapeOf(params.geometry.pooled));
   }
 
   template <typename T, typename Geometry>
@@ -103,7 +103,7 @@ struct RegionHandler {
   template <typename T, typename Geometry>
   static void ReadMaps(const Call& call, const Geometry& geometry, MapOperands<T, Geometry>& maps) {
     for (int level = 0; level < geometry.levels; ++level)
-      maps.levels[level] = call.Input<T>(level, ShapeOf(geometry.maps[level]));
+      maps.levels[level] = call.MapInput<T>(level, ShapeOf(geometry.maps[level]));
   }
 };
 

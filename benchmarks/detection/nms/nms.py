@@ -24,6 +24,7 @@ from benchmarks.contest import (
     torch_call,
     torchvision,
 )
+from benchmarks.detection.boxes import rotated
 from benchmarks.detection.boxes.iou import shared_and_total_area
 from benchmarks.rows import Benchmark, Row, Small, hostile, job, target, tenfold, variant
 
@@ -33,13 +34,17 @@ Suppress = Callable[[Array, Array, Array | None, float, int], Array]
 
 
 def _planes(boxes: Array, labels: Array | None) -> Array:
-    """The coordinates as `[4, N]`, with the labels as a fifth row if there are any."""
+    """The coordinates as `[4, N]`, with the labels as a fifth row if there are any. Rotated boxes have six rows."""
+    if boxes.shape[1] == 5:
+        return rotated.planes(jnp, boxes)
     return boxes.T if labels is None else jnp.vstack([boxes.T, labels.astype(boxes.dtype)])
 
 
 def _clashes(a: Array, b: Array, threshold: float) -> Array:
     """`[N, M]`: whether two boxes of `_planes` have one label and an IoU above the threshold. It needs no division."""
     a, b = a[:, :, None], b[:, None]
+    if len(a) == 6:
+        return rotated.iou(jnp, a, b) > threshold
     shared, total = shared_and_total_area(a, b)
     over = shared * (1 + threshold) > total * threshold
     return over if len(a) == 4 else over & (a[4] == b[4])
@@ -136,13 +141,13 @@ def nms_by_rounds(
     return lax.while_loop(lambda state: state[0].any() & (state[3] < size), next_round, first)[2]
 
 
-def _share_of_other_boxes(got: np.ndarray, expected: np.ndarray) -> float:
+def share_of_other_boxes(got: np.ndarray, expected: np.ndarray) -> float:
     """Peers fuse multiply-adds or shift boxes by label, which can tip a pair that sits on the threshold."""
     others = sum(len(np.setxor1d(a[a >= 0], b[b >= 0])) for a, b in zip(got, expected, strict=True))
     return others / (expected >= 0).sum()
 
 
-def _forms(n: int, size: int, on_lattice: bool) -> list[Suppress]:
+def forms_for(n: int, size: int, on_lattice: bool) -> list[Suppress]:
     """The forms that can be the fastest. On a lattice of boxes, the winner depends on how many are kept."""
     if n <= 1024:
         on_gpu, on_cpu = [nms_by_matrix], [partial(nms_by_rounds, tile=64, sweeps=1)]
@@ -184,7 +189,7 @@ def contest(
     calls: dict[str, list[Call]] = {}
     peers = peers and eta == 1
     if peers and not eager:
-        forms = [partial(form, threshold=threshold, size=size) for form in _forms(n, size, pitch is not None)]
+        forms = [partial(form, threshold=threshold, size=size) for form in forms_for(n, size, pitch is not None)]
         calls["jax"] = [jax_call(over_images(form), *arrays, tolerance=0.002) for form in forms]
     if peers and has_torch():
         images = list(zip(tensor(boxes), tensor(scores), tensor(labels), strict=True))
@@ -198,7 +203,7 @@ def contest(
     if eager:
         call = replace(call, run=partial(ours, *call.args))
     shape = scores.shape if len(scores) > 1 else (n,)
-    return Contest(call, calls, _share_of_other_boxes, f"{dimensions(*shape)} boxes")
+    return Contest(call, calls, share_of_other_boxes, f"{dimensions(*shape)} boxes")
 
 
 _LABELLED = {"batch": 16, "labelled": True}

@@ -1,27 +1,20 @@
 // box_iou on the CPU.
 // Strategy: a task takes a tile of the result, copies its columns' boxes into one array for each coordinate, and
-//   vectorises along each row.
+//   vectorises along each row. Most rotated pairs are far apart, so those that are near are listed and measured later.
 #include "csrc/detection/boxes/box_iou.h"
 
 #include "csrc/common/simd.h"
+#include "csrc/detection/boxes/columns_cpu.h"
 
 namespace jo {
 namespace {
 
 constexpr int kTile = 256;
 
-template <typename T>
-struct BoxColumns {
-  T x1[kTile], y1[kTile], x2[kTile], y2[kTile];
-
-  void Set(int j, const Box<T>& box) { x1[j] = box.x1, y1[j] = box.y1, x2[j] = box.x2, y2[j] = box.y2; }
-  Box<T> operator[](int j) const { return {x1[j], y1[j], x2[j], y2[j]}; }
-};
-
 template <typename T, typename Measure>
 void FillTile(const BoxIouParams<T>& params, Measure overlap, int item, int first_row, int first_column) {
   const int rows = Min(kTile, params.num_a - first_row), columns = Min(kTile, params.num_b - first_column);
-  BoxColumns<T> boxes, ordered;
+  Columns<Box<T>, kTile> boxes, ordered;
   T area[kTile], angle[kTile];
   const T *a = params.a[item], *b = params.b[item];
   for (int j = 0; j < columns; ++j) {
@@ -36,21 +29,56 @@ void FillTile(const BoxIouParams<T>& params, Measure overlap, int item, int firs
   }
 }
 
+template <typename T>
+void FillRotatedTile(const BoxIouParams<T>& params, int item, int first_row, int first_column) {
+  const int rows = Min(kTile, params.num_a - first_row), columns = Min(kTile, params.num_b - first_column);
+  Columns<RotatedBox<T>, kTile> sides[2];
+  for (int side = 0; side < 2; ++side) {
+    const T* given = side ? params.b[item] + int64_t{5} * first_column : params.a[item] + int64_t{5} * first_row;
+    for (int i = 0, count = side ? columns : rows; i < count; ++i) sides[side].Set(i, RotatedBox<T>::At(given, i));
+  }
+
+  const int64_t stride = params.num_b;
+  const bool over_first = params.kind == IouKind::kIoa;
+  T* const out = params.result + (int64_t{item} * params.num_a + first_row) * stride + first_column;
+  int near[kTile], pairs[2 * kTile], listed = 0;  // a pair is `row * kTile + column`
+  for (int i = 0; i < rows; ++i) {
+    const RotatedBox<T> row = sides[0][i];
+    int any = 0;
+    for (int j = 0; j < columns; ++j) any |= near[j] = row.IsNear(sides[1][j]), out[i * stride + j] = 0;
+    for (int j = 0; any && j < columns; ++j) pairs[listed] = i * kTile + j, listed += near[j];
+    if (listed < kTile && i + 1 < rows) continue;
+
+    constexpr int kBatch = 16;
+    for (int first = 0; first < listed; first += kBatch) {
+      Columns<RotatedBox<T>, kBatch> a, b;
+      T found[kBatch];
+      const auto pair = [&](int k) { return static_cast<unsigned>(pairs[Min(first + k, listed - 1)]); };
+      for (int k = 0; k < kBatch; ++k) a.Set(k, sides[0][pair(k) / kTile]), b.Set(k, sides[1][pair(k) % kTile]);
+      for (int k = 0; k < kBatch; ++k) found[k] = RotatedOverlap(a[k], b[k], over_first);
+      for (int k = 0; k < kBatch; ++k) out[pair(k) / kTile * stride + pair(k) % kTile] = found[k];
+    }
+    listed = 0;
+  }
+}
+
 }  // namespace
 
 template <typename T>
 void BoxIou(const CpuThreads& threads, const BoxIouParams<T>& params) {
   const int64_t down = CeilDiv(params.num_a, kTile), across = CeilDiv(params.num_b, kTile);
   const double cost = Min(params.num_a, kTile) * Min(params.num_b, kTile);
-  WithOverlap(params, [&](auto overlap) {
+  const auto for_each_tile = [&](auto fill) {
     threads.ParallelFor(params.batch * down * across, cost, [&](int64_t begin, int64_t end) {
       Vectorized([&] {
         for (int64_t tile = begin; tile < end; ++tile) {
-          FillTile(params, overlap, tile / across / down, tile / across % down * kTile, tile % across * kTile);
+          fill(tile / across / down, tile / across % down * kTile, tile % across * kTile);
         }
       });
     });
-  });
+  };
+  if (params.rotated) return for_each_tile([&](auto... tile) { FillRotatedTile(params, tile...); });
+  WithOverlap(params, [&](auto overlap) { for_each_tile([&](auto... tile) { FillTile(params, overlap, tile...); }); });
 }
 
 template void BoxIou(const CpuThreads&, const BoxIouParams<float>&);

@@ -1,22 +1,24 @@
-// box_iou: one of four measures of overlap, for all pairs of two sets of boxes.
+// box_iou: a measure of overlap, for all pairs of two sets of boxes.
 #pragma once
 
 #include <stdexcept>
 
 #include "csrc/common/batch.h"
 #include "csrc/common/device.h"
-#include "csrc/detection/boxes/box.h"
+#include "csrc/detection/boxes/rotated_box.h"
 
 namespace jo {
 
-enum class IouKind { kIou, kGiou, kDiou, kCiou };
+// Numbered as KINDS in jax_ops/detection/boxes/iou.py.
+enum class IouKind { kIou, kGiou, kDiou, kCiou, kIoa, kProbiou };
 
 template <typename T>
 struct BoxIouParams {
   int batch, num_a, num_b;
   IouKind kind;
+  bool rotated;
   T offset;
-  Operand<T> a, b;  // [num_a, 4], [num_b, 4]
+  Operand<T> a, b;  // [num_a, 4], [num_b, 4], or 5 columns if `rotated`
   T* result;        // [batch, num_a, num_b]
 };
 
@@ -38,7 +40,7 @@ struct Overlap {
   T offset;
 
   JO_HOST_DEVICE MeasuredBox<T> Measure(const Box<T>& box) const {
-    if constexpr (kKind == IouKind::kIou) return {box, {}, box.Area(offset), T(0)};
+    if constexpr (kKind == IouKind::kIou || kKind == IouKind::kIoa) return {box, {}, box.Area(offset), T(0)};
 
     // An inverted box covers nothing but reaches as far as its corners, so no box gains by being inverted.
     // Sides are compared, not passed to Max, so that NaN stays NaN on both platforms.
@@ -51,11 +53,14 @@ struct Overlap {
   }
 
   JO_HOST_DEVICE T operator()(const MeasuredBox<T>& first, const MeasuredBox<T>& second) const {
+    if constexpr (kKind == IouKind::kIoa) {
+      return ShareOf(second.area < T(HUGE_VAL) ? SharedArea(first.box, second.box, offset) : T(0), first.area);
+    }
     const T iou = Iou(first.box, first.area, second.box, second.area, offset);
     if constexpr (kKind == IouKind::kIou) return iou;
 
     const Box<T>&a = first.ordered, &b = second.ordered;
-    const Box<T> hull = {Min(a.x1, b.x1), Min(a.y1, b.y1), Max(a.x2, b.x2), Max(a.y2, b.y2)};
+    const Box<T> hull = Hull(a, b);
     const T width = hull.Width(offset), height = hull.Height(offset);
     if constexpr (kKind == IouKind::kGiou) {
       const T covered = (first.area + second.area) - SharedArea(first.box, second.box, offset);
@@ -88,8 +93,16 @@ void WithOverlap(const BoxIouParams<T>& params, F body) {
     case IouKind::kGiou: return body(Overlap<T, IouKind::kGiou>{params.offset});
     case IouKind::kDiou: return body(Overlap<T, IouKind::kDiou>{params.offset});
     case IouKind::kCiou: return body(Overlap<T, IouKind::kCiou>{params.offset});
+    case IouKind::kIoa: return body(Overlap<T, IouKind::kIoa>{params.offset});
+    default: throw std::invalid_argument("unknown kind of IoU");
   }
-  throw std::invalid_argument("unknown kind of IoU");
+}
+
+// The IoU of rotated boxes, or with `over_first` their intersection over the area of `a`.
+template <typename T>
+JO_HOST_DEVICE T RotatedOverlap(const RotatedBox<T>& a, const RotatedBox<T>& b, bool over_first) {
+  const T shared = SharedArea(a, b);
+  return ShareOf(shared, over_first ? a.Area() : (a.Area() + b.Area()) - shared);
 }
 
 }  // namespace jo

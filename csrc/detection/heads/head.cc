@@ -8,23 +8,24 @@ namespace jo {
 namespace {
 
 // Decoded candidates in rank order. Suppression knows them by their position.
-template <typename T>
+template <typename Shape_>
 struct Decoded {
+  using Shape = Shape_;
   struct Candidate {
-    Box<T> box;
+    Shape box;
     int index, group;
   };
   std::vector<Candidate> candidates;
   bool grouped;
 
-  Box<T> BoxAt(int position) const { return candidates[position].box; }
+  Shape BoxAt(int position) const { return candidates[position].box; }
   int64_t LabelAt(int position) const { return candidates[position].group; }
   bool labelled() const { return grouped; }
 };
 
 // Leaves only the candidates that are kept.
-template <typename T>
-void SuppressDecoded(const CpuThreads& threads, const SuppressionRule<T>& rule, Decoded<T>& decoded) {
+template <typename Shape, typename T>
+void SuppressDecoded(const CpuThreads& threads, const SuppressionRule<T>& rule, Decoded<Shape>& decoded) {
   auto& candidates = decoded.candidates;
   std::vector<RankKey<T>> ranked(candidates.size());
   for (size_t i = 0; i < ranked.size(); ++i) ranked[i].index = i;
@@ -34,11 +35,11 @@ void SuppressDecoded(const CpuThreads& threads, const SuppressionRule<T>& rule, 
   candidates.resize(kept);
 }
 
-template <typename T>
-Decoded<T> Detections(const CpuThreads& threads, const Head<T>& head) {
+template <typename Shape, typename T>
+Decoded<Shape> Detections(const CpuThreads& threads, const Head<T>& head) {
   using Key = RankKey<T>;
   const HeadOptions& options = head.options;
-  Decoded<T> kept = {{}, options.grouping != Grouping::kAllInOne};
+  Decoded<Shape> kept = {{}, options.labelled()};
   std::vector<int> taken(options.top_k_per_class == kNoLimit ? 0 : head.classes());
   Key from = Key::BeforeAll();
   int budget = options.top_k;
@@ -56,7 +57,7 @@ Decoded<T> Detections(const CpuThreads& threads, const Head<T>& head) {
       const int index = ranked[i].index;
       if (!taken.empty() && taken[index % head.classes()]++ >= options.top_k_per_class) continue;
       --budget;
-      const Box<T> box = head.BoxOf(index);
+      const Shape box = head.template BoxOf<Shape>(index);
       if (head.LargeEnough(box)) kept.candidates.push_back({box, index, head.GroupOf(index)});
     }
     SuppressDecoded(threads, head.rule, kept);
@@ -64,24 +65,28 @@ Decoded<T> Detections(const CpuThreads& threads, const Head<T>& head) {
   return kept;
 }
 
+template <typename Shape, typename T>
+void DetectInItem(const CpuThreads& threads, const HeadParams<T>& params, int item) {
+  Head<T> head;
+  head.SetUp(params, item);
+  head.SetUpDecoding(params, item);
+  for (int level = 0; level < params.options.num_levels; ++level) head.SetUpLevel(params, item, level);
+  const auto kept = Detections<Shape>(threads, head).candidates;
+  const int64_t size = params.options.max_output;
+  int64_t row = item * size;
+  for (const auto& candidate : kept) head.Write(params, row++, candidate.index, candidate.box);
+  while (row < item * size + size) Head<T>::template Pad<Shape>(params, row++);
+  params.counts[item] = kept.size();
+}
+
 }  // namespace
 
 template <typename T>
 void Detect(const CpuThreads& threads, const HeadParams<T>& params) {
-  const int size = params.options.max_output;
-  const double cost = 0.4 * params.Pairs() + 100.0 * Min(params.Pairs(), 4096) + size;
+  const double cost = 0.4 * params.Pairs() + 100.0 * Min(params.Pairs(), 4096) + params.options.max_output;
+  const auto detect = params.options.rotated ? DetectInItem<RotatedBox<T>, T> : DetectInItem<Box<T>, T>;
   threads.ParallelFor(params.batch, cost, [&](int64_t begin, int64_t end) {
-    for (int item = begin; item < end; ++item) {
-      Head<T> head;
-      head.SetUp(params, item);
-      head.SetUpDecoding(params, item);
-      for (int level = 0; level < params.options.num_levels; ++level) head.SetUpLevel(params, item, level);
-      const auto kept = Detections(threads, head).candidates;
-      int64_t row = int64_t{item} * size;
-      for (const auto& candidate : kept) head.Write(params, row++, candidate.index, candidate.box);
-      while (row < (item + int64_t{1}) * size) Head<T>::Pad(params, row++);
-      params.counts[item] = kept.size();
-    }
+    for (int item = begin; item < end; ++item) detect(threads, params, item);
   });
 }
 

@@ -11,33 +11,38 @@
 namespace jo {
 namespace {
 
-// With 1,024 threads, registers spill, and every team barrier empties the cache that holds them.
-constexpr int kLargeBlock = 512;
+// With 1,024 threads, registers spill, and every team barrier empties the cache that holds them. The largest boxes need
+// fewer still, to fit in shared memory.
+template <typename Shape>
+constexpr int kLargeBlock = sizeof(Shape) > 32 ? 256 : 512;
 
 // How many blocks must fit on a multiprocessor, which limits their registers.
-template <typename T, int kThreads>
-constexpr int kResident = kThreads == kLargeBlock ? 1 : 32 / sizeof(T);
+template <typename Shape, int kThreads>
+constexpr int kResident = kThreads == kSmallBlock ? 128 / sizeof(Shape) : 1;
 
 // Decoded candidates in rank order. Suppression knows them by their position.
-template <typename T>
+template <typename Shape_, typename T = typename Shape_::Real>
 struct Decoded {
+  using Shape = Shape_;
+
   const Head<T>& head;
   const RankKey<T>* ranked;
-  const AlignedBox<T>* boxes;
+  const Aligned<Shape>* boxes;
 
   __device__ int IndexAt(int position) const { return position; }
-  __device__ Box<T> BoxAt(int position) const { return AlignedBox<T>(boxes[position]); }
+  __device__ Shape BoxAt(int position) const { return Aligned<Shape>(boxes[position]); }
   __device__ int64_t LabelAt(int position) const { return head.GroupOf(ranked[position].index); }
-  __device__ bool labelled() const { return head.options.grouping != Grouping::kAllInOne; }
+  __device__ bool labelled() const { return head.options.labelled(); }
 };
 
-template <typename T, int kThreads>
+template <typename Shape, int kThreads>
 class TeamDetection {
+  using T = typename Shape::Real;
   using Key = RankKey<T>;
   using Selection = BlockSelection<T, kThreads>;
   using Sort = TeamSort<T, kThreads>;
   using Budget = BlockBudget<kThreads>;
-  using Suppression = TeamSuppression<T, kThreads, Decoded<T>>;
+  using Suppression = TeamSuppression<T, kThreads, Decoded<Shape>>;
 
  public:
   union Shared {
@@ -68,8 +73,9 @@ class TeamDetection {
       const Key limit = shared_.sorting.found.Alias()[0].limit;
       const int count = ApplyClassLimits(kept, Rank(kept), budget);
 
-      const Decoded<T> decoded = {head_, plan_.ranked.In(scratch_), plan_.boxes.In(scratch_)};
-      const SuppressionMemory memory = {plan_.struck.In(scratch_), plan_.work.In(scratch_), round_size};
+      const Decoded<Shape> decoded = {head_, plan_.ranked.In(scratch_), plan_.template Boxes<Shape>(scratch_)};
+      const SuppressionMemory memory = {plan_.struck.In(scratch_), plan_.work.In(scratch_), round_size,
+                                        plan_.rooms.In(scratch_)};
       kept = Suppression(team_, shared_.suppression, decoded, head_.rule, memory).Run(count, positions);
       if (!options.in_waves() || limit.dropped() || kept == options.max_output || budget == 0) return kept;
 
@@ -138,8 +144,8 @@ class TeamDetection {
 
   __device__ __noinline__ static void Decode(const Head<T>& head, const HeadPlan<T>& plan, char* scratch, int position,
                                              int index, bool fresh) {
-    const Box<T> box = head.BoxOf(index);
-    plan.boxes.In(scratch)[position] = {box};
+    const Shape box = head.template BoxOf<Shape>(index);
+    plan.template Boxes<Shape>(scratch)[position] = {box};
     if (!head.LargeEnough(box)) StrikeOut(plan.struck.In(scratch), position);
     if (fresh && plan.fresh.size > 0) atomicAdd(plan.fresh.In(scratch) + head.options.classes.Take(index), 1);
   }
@@ -172,12 +178,12 @@ class TeamDetection {
   char* scratch_;
 };
 
-template <typename T, int kThreads>
+template <typename Shape, int kThreads, typename T = typename Shape::Real>
 __global__ __launch_bounds__(kThreads,
-                             kResident<T, kThreads>) void DetectKernel(const __grid_constant__ HeadParams<T> params,
-                                                                       const __grid_constant__ HeadPlan<T> given,
-                                                                       const TeamShape shape) {
-  using Detection = TeamDetection<T, kThreads>;
+                             kResident<Shape, kThreads>) void DetectKernel(const __grid_constant__ HeadParams<T> params,
+                                                                           const __grid_constant__ HeadPlan<T> given,
+                                                                           const TeamShape shape) {
+  using Detection = TeamDetection<Shape, kThreads>;
   __shared__ typename Detection::Shared shared;
   __shared__ cub::Uninitialized<Head<T>> head_storage;
   __shared__ cub::Uninitialized<HeadPlan<T>> plan_storage;
@@ -205,28 +211,35 @@ __global__ __launch_bounds__(kThreads,
   __syncthreads();
   for (int i = threadIdx.x; team.rank() == 0 && i < kept; i += kThreads) {
     const int position = positions[i];
-    head.Write(params, rows + i, plan.ranked.In(scratch)[position].index, plan.boxes.In(scratch)[position]);
+    const Shape box = plan.template Boxes<Shape>(scratch)[position];
+    head.Write(params, rows + i, plan.ranked.In(scratch)[position].index, box);
   }
   for (int64_t i = kept + team.thread(); i < params.options.max_output; i += team.threads())
-    Head<T>::Pad(params, rows + i);
+    Head<T>::template Pad<Shape>(params, rows + i);
   if (team.thread() == 0) params.counts[item] = kept;
+}
+
+template <typename Shape, typename T>
+void LaunchTeams(CudaStream stream, const HeadParams<T>& params, const HeadPlan<T>& unshared) {
+  constexpr int kLarge = kLargeBlock<Shape>;
+  CooperateIfAllowed(stream, [&](bool cooperative) {
+    HeadPlan<T> plan = unshared;
+    // A small block would be slow to read many scores, however few candidates it finds.
+    const TeamShape shape =
+        ShapeTeams(cooperative, kLarge, params.batch, Max(plan.ranked.size, params.Pairs() / 64), plan.work_bytes);
+    plan.Share(shape.size);
+    const auto kernel = shape.threads == kSmallBlock ? DetectKernel<Shape, kSmallBlock> : DetectKernel<Shape, kLarge>;
+    Launch(stream, shape.grid(params.batch), kernel, params, plan, shape);
+  });
 }
 
 }  // namespace
 
 template <typename T>
 void Detect(CudaStream stream, const HeadParams<T>& params) {
-  const HeadPlan<T> unshared(params);
-  if (unshared.last_wave > 0) FindChunkMaxima(stream, params, unshared);
-  CooperateIfAllowed(stream, [&](bool cooperative) {
-    HeadPlan<T> plan = unshared;
-    // A small block would be slow to read many scores, however few candidates it finds.
-    const TeamShape shape =
-        ShapeTeams(cooperative, kLargeBlock, params.batch, Max(plan.ranked.size, params.Pairs() / 64), plan.work_bytes);
-    plan.Share(shape.size);
-    const auto kernel = shape.threads == kSmallBlock ? DetectKernel<T, kSmallBlock> : DetectKernel<T, kLargeBlock>;
-    Launch(stream, shape.grid(params.batch), kernel, params, plan, shape);
-  });
+  const HeadPlan<T> plan(params);
+  if (plan.last_wave > 0) FindChunkMaxima(stream, params, plan);
+  params.options.rotated ? LaunchTeams<RotatedBox<T>>(stream, params, plan) : LaunchTeams<Box<T>>(stream, params, plan);
 }
 
 template void Detect(CudaStream, const HeadParams<float>&);

@@ -17,7 +17,6 @@
 namespace jo {
 
 inline constexpr int kMaxLevels = 16;  // they travel in a kernel's parameters
-inline constexpr int kNoLimit = INT32_MAX;
 
 enum class Grouping { kByClass, kByLevel, kAllInOne };
 
@@ -25,13 +24,16 @@ struct HeadOptions {
   int num_levels = 0, max_output = 0;
   Divisor classes;
   int top_k_per_level = kNoLimit;
-  // These five are for a single level with no top-k of its own.
-  int top_k_per_class = kNoLimit, top_k = kNoLimit;
+  // These seven are for a single level with no top-k of its own and no anchors.
+  int top_k_per_class = kNoLimit, top_k = kNoLimit, max_per_class = kNoLimit;
   int background_class = -1;
-  bool best_class_only = false, boxes_per_class = false;
+  bool best_class_only = false, boxes_per_class = false, rotated = false;
   bool from_logits = false, anchored = false;
   Grouping grouping = Grouping::kByClass;
 
+  // Whether suppression is told each candidate's group. A limit for each class needs the classes in any case.
+  JO_HOST_DEVICE bool labelled() const { return grouping != Grouping::kAllInOne || max_per_class != kNoLimit; }
+  JO_HOST_DEVICE int box_size() const { return rotated ? 5 : 4; }
   JO_HOST_DEVICE bool in_waves() const { return top_k_per_level == kNoLimit; }
 
   // Enough candidates to fill the result, for most detectors.
@@ -43,7 +45,7 @@ struct HeadParams {
   struct Level {
     int first_box, num_boxes;
     FloatOperand<T> scores;   // [num_boxes, classes], in the same format on every level
-    FloatOperand<T> boxes;    // [num_boxes, 4] or [num_boxes * classes, 4]; deltas if `anchored`
+    FloatOperand<T> boxes;    // [num_boxes, box_size] or [num_boxes * classes, box_size]; deltas if `anchored`
     FloatOperand<T> anchors;  // [num_boxes, 4]
   };
 
@@ -55,7 +57,7 @@ struct HeadParams {
   Operand<T> max_log_scale, image_scale, min_size;  // optional, like the next two
   Operand<T> score_threshold;                       // [num_levels]
   Operand<bool> valid;                              // [num_boxes]
-  T *boxes, *scores;                                // [batch, max_output, 4], [batch, max_output]
+  T *boxes, *scores;                                // [batch, max_output, box_size], [batch, max_output]
   int32_t *labels, *indices, *counts;               // [batch, max_output] twice, [batch]
   Scratch scratch;
   Level levels[kMaxLevels];
@@ -91,7 +93,12 @@ class Head {
   JO_HOST_DEVICE void SetUp(const HeadParams<T>& params, int item) {
     options = params.options;
     valid_ = params.valid[item];
-    rule = {*params.iou_threshold[item], *params.eta[item], params.offset, params.options.max_output};
+    rule = {*params.iou_threshold[item],
+            *params.eta[item],
+            params.offset,
+            params.options.max_output,
+            params.options.max_per_class,
+            params.options.grouping == Grouping::kAllInOne};
   }
 
   JO_HOST_DEVICE void SetUpDecoding(const HeadParams<T>& params, int item) {
@@ -125,34 +132,52 @@ class Head {
 
   JO_HOST_DEVICE int GroupOf(int index) const {
     const int label = options.classes.Take(index);
-    if (options.grouping == Grouping::kByClass) return label;
-    return options.grouping == Grouping::kByLevel ? LevelOf(index) : 0;
+    if (options.grouping == Grouping::kByLevel) return LevelOf(index);
+    return options.labelled() ? label : 0;
   }
 
-  JO_HOST_DEVICE Box<T> BoxOf(int index) const {
+  template <typename Shape>
+  JO_HOST_DEVICE Shape BoxOf(int index) const {
     const int box = options.classes.Quotient(index);
     const Level& level = levels[LevelOf(box)];
     const int row = options.boxes_per_class ? index : box - level.first_box;
-    const Box<T> given = ReadBox(level.boxes, row);
-    if (!options.anchored) return given;
-    const Box<T> b = coder_.Decode(given, ReadBox(level.anchors, row));
-    return coder_.Clip({b.x1 / scale_, b.y1 / scale_, b.x2 / scale_, b.y2 / scale_}, height_, width_);
+    const Shape given = ReadShape<Shape>(level.boxes, row);
+    if constexpr (kIsUpright<Shape>) {
+      if (options.anchored) {
+        const Box<T> b = coder_.Decode(given, ReadBox(level.anchors, row));
+        return coder_.Clip({b.x1 / scale_, b.y1 / scale_, b.x2 / scale_, b.y2 / scale_}, height_, width_);
+      }
+    }
+    return given;
   }
 
   JO_HOST_DEVICE bool LargeEnough(const Box<T>& box) const {
     return !has_min_size_ || (box.Width(rule.offset) >= min_size_ && box.Height(rule.offset) >= min_size_);
   }
+  JO_HOST_DEVICE bool LargeEnough(const RotatedBox<T>&) const { return true; }
 
   // `row` counts through the batch.
-  JO_HOST_DEVICE void Write(const HeadParams<T>& params, int64_t row, int index, const Box<T>& box) const {
+  template <typename Shape>
+  JO_HOST_DEVICE void Write(const HeadParams<T>& params, int64_t row, int index, const Shape& box) const {
     int number = index;
     const int label = options.classes.Take(number);
     const Level& level = levels[LevelOf(number)];
     const T score = level.scores[index - level.first_box * classes()];
-    Store(params, row, box, options.from_logits ? static_cast<T>(1 / (1 + Exp(-score))) : score, label, number);
+    T* out = params.boxes + Shape::kStored * row;
+    if constexpr (kIsUpright<Shape>) {
+      out[0] = box.x1, out[1] = box.y1, out[2] = box.x2, out[3] = box.y2;
+    } else {
+      const int64_t given = options.boxes_per_class ? index : number;
+      for (int i = 0; i < Shape::kStored; ++i) out[i] = level.boxes[Shape::kStored * given + i];
+    }
+    Store(params, row, options.from_logits ? static_cast<T>(1 / (1 + Exp(-score))) : score, label, number);
   }
 
-  JO_HOST_DEVICE static void Pad(const HeadParams<T>& params, int64_t row) { Store(params, row, {}, 0, -1, -1); }
+  template <typename Shape>
+  JO_HOST_DEVICE static void Pad(const HeadParams<T>& params, int64_t row) {
+    for (int i = 0; i < Shape::kStored; ++i) params.boxes[Shape::kStored * row + i] = 0;
+    Store(params, row, 0, -1, -1);
+  }
 
  private:
   JO_HOST_DEVICE static Key Gate(T threshold, bool from_logits) {
@@ -168,10 +193,7 @@ class Head {
     return level;
   }
 
-  JO_HOST_DEVICE static void Store(const HeadParams<T>& params, int64_t row, const Box<T>& box, T score, int label,
-                                   int index) {
-    T* corners = params.boxes + 4 * row;
-    corners[0] = box.x1, corners[1] = box.y1, corners[2] = box.x2, corners[3] = box.y2;
+  JO_HOST_DEVICE static void Store(const HeadParams<T>& params, int64_t row, T score, int label, int index) {
     params.scores[row] = score, params.labels[row] = label, params.indices[row] = index;
   }
 

@@ -56,13 +56,19 @@ class HeadPlan {
   Region<char> best_scores;
   Region<uint32_t> struck;
   Region<Key> ranked;
+  Region<int> rooms;  // for suppression, with a limit for each class
   // From here on memory is used twice. The sort's spare keys become the start of suppression's `work`, and the
   // segments' lists become the rest of that and `boxes`.
   Region<char> work;
   int64_t work_bytes;
-  Region<AlignedBox<T>> boxes;
+  Region<char> boxes;
   Segment segment[kMaxLevels];
   Maxima maxima[kMaxLevels];
+
+  template <typename Shape>
+  JO_HOST_DEVICE Aligned<Shape>* Boxes(char* scratch) const {
+    return reinterpret_cast<Aligned<Shape>*>(boxes.In(scratch));
+  }
 
   // Fits the waves, the chunks and the lists to the scratch.
   explicit HeadPlan(const HeadParams<T>& params) {
@@ -146,8 +152,10 @@ class HeadPlan {
     place(selected, 2 * segments + shared * (kMaxParts - 1));
     place(struck, CeilDiv<int64_t>(candidates, 32));
     place(ranked, candidates);
+    place(rooms, options.max_per_class == kNoLimit ? 0 : candidates);
     place(work, candidates, sizeof(Key));
-    const int64_t least_work = Max<int64_t>(end, work.at + kMaskTileBytes), box_bytes = candidates * sizeof(Box<T>);
+    const int64_t least_work = Max<int64_t>(end, work.at + kMaskTileBytes);
+    const int64_t box_bytes = candidates * (options.rotated ? sizeof(RotatedBox<T>) : sizeof(Box<T>));
     for (int s = 0; s < segments; ++s) {
       segment[s].first_part = s, segment[s].parts = 1;
       place(segment[s].chunks, Min<int64_t>(reads_[s] > 0 ? pairs[s] : chunks[s], room + more_room));

@@ -14,22 +14,23 @@ struct Plan {
 
 constexpr int kBarrierBytes = 128;  // a cache line to itself
 
-template <typename T>
-constexpr int kLargeBlock = 4096 / sizeof(T);  // the most that static shared memory holds
+// The most threads whose boxes static shared memory holds.
+template <typename Shape>
+constexpr int kLargeBlock = (kIsRotated<Shape> ? 2048 : 4096) / sizeof(typename Shape::Real);
 
-template <typename T>
-struct RankedCandidates : NmsCandidates<T> {
-  const RankKey<T>* ranked;
+template <typename Shape>
+struct RankedCandidates : NmsCandidates<Shape> {
+  const RankKey<typename Shape::Real>* ranked;
 
   __device__ int IndexAt(int position) const { return ranked[position].index; }
 };
 
-template <typename T, int kThreads>
+template <typename Shape, int kThreads, typename T = typename Shape::Real>
 __global__ __launch_bounds__(kThreads,
-                             kLargeBlock<T> / kThreads) void NmsKernel(const __grid_constant__ NmsParams<T> params,
-                                                                       const Plan plan) {
+                             kLargeBlock<Shape> / kThreads) void NmsKernel(const __grid_constant__ NmsParams<T> params,
+                                                                           const Plan plan) {
   using Sort = TeamSort<T, kThreads>;
-  using Suppression = TeamSuppression<T, kThreads, RankedCandidates<T>>;
+  using Suppression = TeamSuppression<T, kThreads, RankedCandidates<Shape>>;
   __shared__ union {
     typename Sort::Shared sort;
     typename Suppression::Shared suppression;
@@ -47,7 +48,7 @@ __global__ __launch_bounds__(kThreads,
     auto* work = reinterpret_cast<RankKey<T>*>(scratch + plan.work_at);
     for (int i = team.thread(); i < CeilDiv(n, kWarpSize); i += team.threads()) struck[i] = 0;
 
-    const RankedCandidates<T> candidates = {{params, item}, keys};
+    const RankedCandidates<Shape> candidates = {{params, item}, keys};
     const auto key_of = [&](int index) { return candidates.KeyAt(index); };
     const auto placed = [](int, const RankKey<T>&) {};
     Sort::SortRuns(team, shared.sort, key_of, n, keys, work, placed);
@@ -70,10 +71,14 @@ void Nms(CudaStream stream, const NmsParams<T>& params) {
   plan.keys_at = kBarrierBytes + CeilDiv(n, 128) * 16;
   plan.work_at = plan.keys_at + key_bytes;
   params.scratch.Require(plan.work_at + Max<int64_t>(key_bytes, kMaskTileBytes));
-  CooperateIfAllowed(stream, [&](bool cooperative) {
-    plan.shape = ShapeTeams(cooperative, kLargeBlock<T>, params.batch, n, params.scratch.bytes - plan.work_at);
-    const auto kernel = plan.shape.threads == kSmallBlock ? NmsKernel<T, kSmallBlock> : NmsKernel<T, kLargeBlock<T>>;
-    Launch(stream, plan.shape.grid(params.batch), kernel, params, plan);
+  WithShape(params, [&](auto box) {
+    using Shape = decltype(box);
+    constexpr int kLarge = kLargeBlock<Shape>;
+    CooperateIfAllowed(stream, [&](bool cooperative) {
+      plan.shape = ShapeTeams(cooperative, kLarge, params.batch, n, params.scratch.bytes - plan.work_at);
+      const auto kernel = plan.shape.threads == kSmallBlock ? NmsKernel<Shape, kSmallBlock> : NmsKernel<Shape, kLarge>;
+      Launch(stream, plan.shape.grid(params.batch), kernel, params, plan);
+    });
   });
 }
 

@@ -1,4 +1,4 @@
-// nms: exact greedy suppression, best score first.
+// nms and nms_from_iou: exact greedy suppression, best score first.
 #pragma once
 
 #include "csrc/common/batch.h"
@@ -9,13 +9,17 @@
 
 namespace jo {
 
+enum class Overlaps { kUpright, kRotated, kGiven };
+
 template <typename T>
 struct NmsParams {
   int batch, num_boxes, max_output;
+  Overlaps overlaps;
   T offset;
-  FloatOperand<T> boxes, scores;  // [num_boxes, 4], [num_boxes]
-  Operand<T> iou_threshold, eta;
-  Operand<T> score_threshold;  // optional, like the rest
+  FloatOperand<T> boxes;   // [num_boxes, 4], [num_boxes, 5], or the given overlaps [num_boxes, num_boxes]
+  FloatOperand<T> scores;  // [num_boxes]
+  Operand<T> iou_threshold;
+  Operand<T> eta, score_threshold;  // optional, like the rest
   Operand<int32_t> labels32;
   Operand<int64_t> labels64;
   Operand<bool> valid;
@@ -29,12 +33,43 @@ void Nms(const CpuThreads& threads, const NmsParams<T>& params);
 template <typename T>
 void Nms(CudaStream stream, const NmsParams<T>& params);
 
-// The candidates of one batch item.
+// Stands for a box whose overlaps are given.
 template <typename T>
+struct MatrixRow {
+  using Real = T;
+
+  const void* data;
+  Format format;
+  int index;
+
+  JO_HOST_DEVICE Floats<T> overlaps() const { return {data, format}; }
+  JO_HOST_DEVICE T Area(T) const { return 0; }
+};
+
+template <typename T>
+JO_HOST_DEVICE T Iou(const MatrixRow<T>& kept, T, const MatrixRow<T>& candidate, T, T) {
+  return kept.overlaps()[candidate.index];
+}
+
+// Calls `body` with a value of the Shape that `params` has.
+template <typename T, typename F>
+void WithShape(const NmsParams<T>& params, const F& body) {
+  switch (params.overlaps) {
+    case Overlaps::kUpright: return body(Box<T>{});
+    case Overlaps::kRotated: return body(RotatedBox<T>{});
+    case Overlaps::kGiven: return body(MatrixRow<T>{});
+  }
+}
+
+// The candidates of one batch item.
+template <typename Shape_, typename T = typename Shape_::Real>
 class NmsCandidates {
  public:
+  using Shape = Shape_;
+
   JO_HOST_DEVICE NmsCandidates(const NmsParams<T>& params, int item)
-      : boxes_(params.boxes[item]),
+      : count_(params.num_boxes),
+        boxes_(params.boxes[item]),
         scores_(params.scores[item]),
         score_threshold_(params.score_threshold[item]),
         labels32_(params.labels32[item]),
@@ -47,7 +82,13 @@ class NmsCandidates {
     return passes && (!valid_ || valid_[index]) ? RankKey<T>::Of(score, index) : RankKey<T>::Dropped(index);
   }
 
-  JO_HOST_DEVICE Box<T> BoxAt(int index) const { return ReadBox(boxes_, index); }
+  JO_HOST_DEVICE Shape BoxAt(int index) const {
+    if constexpr (std::is_same_v<Shape, MatrixRow<T>>) {
+      return {static_cast<const char*>(boxes_.data) + int64_t{index} * count_ * boxes_.width(), boxes_.format, index};
+    } else {
+      return ReadShape<Shape>(boxes_, index);
+    }
+  }
 
   JO_HOST_DEVICE bool labelled() const { return labels32_ || labels64_; }
   JO_HOST_DEVICE int64_t LabelAt(int index) const {
@@ -55,6 +96,7 @@ class NmsCandidates {
   }
 
  private:
+  int count_;
   Floats<T> boxes_, scores_;
   const T* score_threshold_;
   const int32_t* labels32_;
@@ -64,7 +106,7 @@ class NmsCandidates {
 
 template <typename T>
 JO_HOST_DEVICE SuppressionRule<T> RuleOf(const NmsParams<T>& params, int item) {
-  return {*params.iou_threshold[item], *params.eta[item], params.offset, params.max_output};
+  return {*params.iou_threshold[item], params.eta ? *params.eta[item] : T(1), params.offset, params.max_output};
 }
 
 }  // namespace jo

@@ -21,15 +21,18 @@ struct SuppressionMemory {
   uint32_t* struck;  // a bit for each ranked candidate, set at the start if it takes no part
   void* work;        // room for the mask of `round_size` candidates, and for two T a candidate
   int round_size;    // a multiple of 32, at most one a thread
+  int* rooms;        // a number for each candidate, if the rule is capped
 };
 
 __device__ inline void StrikeOut(uint32_t* struck, int position) {
   atomicOr(struck + position / kWarpSize, 1u << position % kWarpSize);
 }
 
-// `Source` has `IndexAt(position)` for the candidates in rank order, `BoxAt(index)`, `LabelAt(index)` and `labelled()`.
+// `Source` has a `Shape`, `IndexAt(position)` for the candidates in rank order, `BoxAt(index)`, `LabelAt(index)` and
+// `labelled()`.
 template <typename T, int kThreads, typename Source>
 class TeamSuppression {
+  using Shape = typename Source::Shape;
   static constexpr int kWarps = kThreads / kWarpSize;
   static constexpr int kSlices = 8;
   static constexpr int kFewSuspects = 6;  // up to this many are quicker to test exactly than to rule out
@@ -38,7 +41,7 @@ class TeamSuppression {
  public:
   // `boxes`, `bounds` and `labels` hold a round's candidates, and then those of them that were kept.
   struct Shared {
-    AlignedBox<T> boxes[kThreads];
+    Aligned<Shape> boxes[kThreads];
     alignas(16) T bounds[kThreads];
     int64_t labels[kThreads];
     alignas(16) uint32_t slices[kWarps][kSlices];  // for each group of slots, each bit of their labels' digests
@@ -55,7 +58,7 @@ class TeamSuppression {
   __device__ int Run(int count, int32_t* indices) {
     // Candidates far down the list are seldom needed, so those past `horizon` are left alone until it is reached.
     const int64_t likely = Max<int64_t>(4 * int64_t{rule_.max_output}, 4096);
-    int horizon = !rule_.adaptive() && count > 2 * likely ? likely : count;
+    int horizon = !serial() && count > 2 * likely ? likely : count;
     int total = 0;
     for (int cursor = 0; total < rule_.max_output;) {
       const int room = rule_.max_output - total;
@@ -81,16 +84,20 @@ class TeamSuppression {
 
  private:
   struct Candidate {
-    Box<T> box;
+    Shape box;
     T bound;
     int64_t label;
   };
 
-  // With eta < 1: a candidate's largest IoU with a kept box of its label, and that label's threshold. One
-  // only rises and the other only falls, so a candidate that has lost stays lost.
+  // Whether each kept box changes the rule for later ones. The mask then does not apply: boxes are kept one at a time.
+  __device__ bool serial() const { return rule_.adaptive() || rule_.capped(); }
+
+  // In that case: a candidate's largest IoU with a kept box of its label, that label's threshold, and how many more
+  // boxes it may keep. Each moves only one way, so a candidate that has lost stays lost.
   struct Standing {
     T overlap, threshold;
-    __device__ bool lost() const { return overlap > threshold; }
+    int room;
+    __device__ bool lost() const { return overlap > threshold || room == 0; }
   };
 
   // Padded, since Gather's threads write up to 32 slots apart.
@@ -128,21 +135,34 @@ class TeamSuppression {
     return ~differ;
   }
 
-  // IoU > t means shared area > t / (1 + t) * (area a + area b). A box's bound is its part of the right side,
+  // IoU > t means shared area > t / (1 + t) * (area a + area b). An upright box's bound is its part of the right side,
   // made a little smaller than any rounding could, so that pairs are ruled out with no division. A NaN rules nothing
   // out.
   __device__ Candidate CandidateAt(int32_t index) const {
     using Limits = cuda::std::numeric_limits<T>;
-    const Box<T> box = source_.BoxAt(index);
+    const Shape box = source_.BoxAt(index);
     const T t = rule_.threshold;
     const T bound = box.Area(rule_.offset) * (t / (1 + t) * T(0.9999));
     const bool exact = t > Limits::min() * 4 && bound > Limits::min();  // subnormals round too coarsely
     return {box, t < 0 ? Limits::quiet_NaN() : exact ? bound : T(0), source_.LabelAt(index)};
   }
 
-  __device__ T IouWith(const Box<T>& box, int slot) const {
-    const AlignedBox<T> other = shared_.boxes[slot];
-    return Iou<T>(box, box.Area(rule_.offset), other, other.Area(rule_.offset), rule_.offset);
+  __device__ T IouWith(const Shape& box, int slot) const {
+    const Aligned<Shape> kept = shared_.boxes[slot];
+    return Iou<T>(kept, kept.Area(rule_.offset), box, box.Area(rule_.offset), rule_.offset);
+  }
+
+  __device__ bool MaySuppress(const Candidate& candidate, int slot) const {
+    const Aligned<Shape> other = shared_.boxes[slot];
+    if constexpr (kIsUpright<Shape>) {
+      const Box<T> shared = Intersect<T>(candidate.box, other);
+      const T area = Max(shared.Width(rule_.offset), T(0)) * shared.Height(rule_.offset);
+      return !(area <= candidate.bound + shared_.bounds[slot]);
+    } else if constexpr (kIsRotated<Shape>) {
+      return other.IsNear(candidate.box) | (rule_.threshold < 0);
+    } else {
+      return IouWith(candidate.box, slot) > rule_.threshold;
+    }
   }
 
   // The slots of a group whose box overlaps `candidate` so much that it may suppress it.
@@ -150,10 +170,7 @@ class TeamSuppression {
     uint32_t slots = 0;
 #pragma unroll
     for (int i = 0; i < kWarpSize; ++i) {
-      const AlignedBox<T> other = shared_.boxes[group * kWarpSize + i];
-      const Box<T> shared = Intersect<T>(candidate.box, other);
-      const T area = Max(shared.Width(rule_.offset), T(0)) * shared.Height(rule_.offset);
-      if (!(area <= candidate.bound + shared_.bounds[group * kWarpSize + i])) slots |= 1u << i;
+      if (MaySuppress(candidate, group * kWarpSize + i)) slots |= 1u << i;
     }
     return slots;
   }
@@ -197,15 +214,15 @@ class TeamSuppression {
   // Decides among the `size` candidates that Gather listed. Writes the indices of the first `room` that are kept, puts
   // their boxes in the first slots, and returns their number.
   __device__ int Settle(int size, int room, bool first_round, int32_t* indices) const {
-    const bool adaptive = rule_.adaptive(), present = threadIdx.x < size;
+    const bool present = threadIdx.x < size;
     const int position = present ? Position(threadIdx.x) : 0;
     const int32_t index = source_.IndexAt(position);
     Put(threadIdx.x, CandidateAt(index));
     SliceLabels();
     __syncthreads();
-    if (!adaptive) FillMask(size);
+    if (!serial()) FillMask(size);
     team_.Sync();
-    const bool kept = adaptive ? SolveSerially(present, StandingAt(position, first_round), room) : SolveMask(present);
+    const bool kept = serial() ? SolveSerially(present, StandingAt(position, first_round), room) : SolveMask(present);
 
     const Candidate mine = Get(threadIdx.x);
     int slot, count;
@@ -225,7 +242,7 @@ class TeamSuppression {
     SliceLabels();
     while (begin < end) {
       const int targets = Gather(begin, end, kThreads);
-      rule_.adaptive() ? StrikeSerially(targets, kept, first_round) : Strike(targets, kept);
+      serial() ? StrikeSerially(targets, kept, first_round) : Strike(targets, kept);
       __syncthreads();
     }
   }
@@ -288,18 +305,20 @@ class TeamSuppression {
     if (lost && slot < targets) StrikeOut(memory_.struck, position);
   }
 
-  // With eta < 1 every kept box moves a threshold, so the mask does not apply: boxes are kept one at a time.
-
-  __device__ Standing* Standings() const { return static_cast<Standing*>(memory_.work); }
+  __device__ T* StoredStanding(int position) const { return static_cast<T*>(memory_.work) + int64_t{2} * position; }
 
   __device__ Standing StandingAt(int position, bool first_round) const {
-    return first_round ? Standing{0, rule_.threshold} : Standings()[position];
+    if (first_round) return {T(-HUGE_VAL), rule_.threshold, rule_.max_per_label};
+    const T* stored = StoredStanding(position);
+    return {stored[0], stored[1], rule_.capped() ? memory_.rooms[position] : kNoLimit};
   }
 
   // Updates a candidate's standing for the kept box in `slot`.
   __device__ void CompareWithKept(const Candidate& candidate, Standing& standing, int slot) const {
-    if (shared_.labels[slot] != candidate.label) return;
-    standing = {Max(standing.overlap, IouWith(candidate.box, slot)), rule_.Decay(standing.threshold)};
+    const bool alike = shared_.labels[slot] == candidate.label;
+    if (!alike && !rule_.across_labels) return;
+    const int room = standing.room - (alike && rule_.capped());
+    standing = {Max(standing.overlap, IouWith(candidate.box, slot)), rule_.Decay(standing.threshold), room};
   }
 
   __device__ bool SolveSerially(bool present, Standing standing, int room) const {
@@ -326,7 +345,8 @@ class TeamSuppression {
     const Candidate target = CandidateAt(source_.IndexAt(position));
     Standing standing = StandingAt(position, first_round);
     for (int slot = 0; slot < kept && !standing.lost(); ++slot) CompareWithKept(target, standing, slot);
-    Standings()[position] = standing;
+    StoredStanding(position)[0] = standing.overlap, StoredStanding(position)[1] = standing.threshold;
+    if (rule_.capped()) memory_.rooms[position] = standing.room;
     if (standing.lost()) StrikeOut(memory_.struck, position);
   }
 

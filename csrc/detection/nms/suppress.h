@@ -1,9 +1,11 @@
 // The rule of greedy suppression, shared by both platforms.
 #pragma once
 
-#include "csrc/detection/boxes/box.h"
+#include "csrc/detection/boxes/rotated_box.h"
 
 namespace jo {
+
+inline constexpr int kNoLimit = INT32_MAX;
 
 // A candidate is dropped when its IoU with a kept box of its label exceeds that label's threshold.
 template <typename T>
@@ -12,7 +14,10 @@ struct SuppressionRule {
   T eta;
   T offset;
   int max_output;
+  int max_per_label = kNoLimit;  // a candidate is also dropped once its label has this many kept boxes; at least 1
+  bool across_labels = false;    // whether labels count only for that, so that all share one threshold
 
+  JO_HOST_DEVICE bool capped() const { return max_per_label != kNoLimit; }
   JO_HOST_DEVICE bool adaptive() const { return eta < 1 && threshold > T(0.5); }
 
   // A label's threshold once it has kept one more box. It never rises.

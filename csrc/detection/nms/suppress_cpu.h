@@ -11,28 +11,29 @@
 
 #include "csrc/common/device.h"
 #include "csrc/common/simd.h"
+#include "csrc/detection/boxes/columns_cpu.h"
 #include "csrc/detection/nms/sort_cpu.h"
 #include "csrc/detection/nms/suppress.h"
 
 namespace jo {
 
-template <typename T>
+template <typename Shape, typename T = typename Shape::Real>
 class KeptBoxes {
  public:
   int size() const { return size_; }
 
-  void Add(const Box<T>& box, int64_t label, T offset) {
+  void Add(const Shape& box, int64_t label, T offset) {
     const int slot = size_++ % kTile;
     if (slot == 0) tiles_.emplace_back();
     Tile& tile = tiles_.back();
-    tile.x1[slot] = box.x1, tile.y1[slot] = box.y1, tile.x2[slot] = box.x2, tile.y2[slot] = box.y2;
+    tile.boxes.Set(slot, box);
     tile.area[slot] = box.Area(offset);
     tile.label[slot] = label;
     mixed_ |= label != tiles_[0].label[0];
   }
 
   // Boxes before number `first` may be skipped.
-  bool Suppress(const Box<T>& box, int64_t label, T threshold, T offset, int first) const {
+  bool Suppress(const Shape& box, int64_t label, T threshold, T offset, int first) const {
     if (size_ == 0) return false;
     if (mixed_) return Search<true>(box, label, threshold, offset, first);
     return label == tiles_[0].label[0] && Search<false>(box, label, threshold, offset, first);
@@ -42,21 +43,27 @@ class KeptBoxes {
   static constexpr int kTile = 32;
 
   struct alignas(64) Tile {
-    T x1[kTile], y1[kTile], x2[kTile], y2[kTile], area[kTile];
+    Columns<Shape, kTile> boxes;
+    T area[kTile];
     int64_t label[kTile];
   };
 
   // Newest first: boxes on one object tend to have like scores.
   template <bool kTestLabels>
-  bool Search(const Box<T> box, int64_t label, T threshold, T offset, int first) const {
+  bool Search(const Shape box, int64_t label, T threshold, T offset, int first) const {
     const T area = box.Area(offset);
     for (int t = (size_ - 1) / kTile; t >= first / kTile; --t) {
       const Tile& tile = tiles_[t];
       const int used = size_ - t * kTile;
-      int hits = 0;
-      for (int i = 0; i < kTile; ++i) {
-        const T iou = Iou<T>(box, area, {tile.x1[i], tile.y1[i], tile.x2[i], tile.y2[i]}, tile.area[i], offset);
-        hits |= (iou > threshold) & (i < used) & (!kTestLabels || tile.label[i] == label);
+      const auto is_rival = [&](int i) { return (i < used) & (!kTestLabels || tile.label[i] == label); };
+      const auto suppresses = [&](int i) { return Iou(tile.boxes[i], tile.area[i], box, area, offset) > threshold; };
+      uint32_t hits = 0;
+      if constexpr (kIsUpright<Shape>) {
+        for (int i = 0; i < kTile; ++i) hits |= suppresses(i) & is_rival(i);
+      } else {  // the few that are near are measured one by one
+        for (int i = 0; i < kTile; ++i)
+          hits |= uint32_t((tile.boxes[i].IsNear(box) | (threshold < 0)) & is_rival(i)) << i;
+        while (hits && !suppresses(__builtin_ctz(hits))) hits &= hits - 1;
       }
       if (hits) return true;
     }
@@ -113,16 +120,18 @@ int KeepDominant(const Source source, const SuppressionRule<T> rule, RankKey<T>*
   return total;
 }
 
-// As Suppress below, for sorted candidates.
+// As Suppress below, for sorted candidates. Only this one takes rotated boxes, or a limit for each label.
 template <typename T, typename Source>
 int SuppressRanked(const CpuThreads& threads, const Source& source, const SuppressionRule<T> rule,
                    const RankKey<T>* ranked, int count, int32_t* indices) {
   constexpr int kBlock = 2048, kManyKept = 512, kShelves = 251;
   const int shelves = source.labelled() ? kShelves : 1;
   const auto shelf_of = [&](int64_t label) { return source.labelled() ? static_cast<uint64_t>(label) % kShelves : 0; };
-  std::vector<KeptBoxes<T>> kept(shelves);
+  const auto group_of = [&](uint32_t index) { return rule.across_labels ? 0 : source.LabelAt(index); };
+  std::vector<KeptBoxes<typename Source::Shape>> kept(shelves);
   std::vector<int> tested(shelves);  // how many boxes of each shelf the current block has already faced
   std::unordered_map<int64_t, T> thresholds;
+  std::unordered_map<int64_t, int> kept_of_label;
   int total = 0, longest = 0;
 
   for (int first = 0; first < count && total < rule.max_output; first += kBlock) {
@@ -133,7 +142,7 @@ int SuppressRanked(const CpuThreads& threads, const Source& source, const Suppre
         Vectorized([&] {
           for (int64_t i = begin; i < end; ++i) {
             const uint32_t index = ranked[first + i].index;
-            const int64_t label = source.LabelAt(index);
+            const int64_t label = group_of(index);
             dropped[i] = kept[shelf_of(label)].Suppress(source.BoxAt(index), label, rule.threshold, rule.offset, 0);
           }
         });
@@ -145,14 +154,17 @@ int SuppressRanked(const CpuThreads& threads, const Source& source, const Suppre
       for (int i = 0; i < size && total < rule.max_output; ++i) {
         if (dropped[i]) continue;
         const uint32_t index = ranked[first + i].index;
-        const Box<T> box = source.BoxAt(index);
-        const int64_t label = source.LabelAt(index);
+        int uncapped = 0;
+        int& of_label = rule.capped() ? kept_of_label[source.LabelAt(index)] : uncapped;
+        if (of_label == rule.max_per_label) continue;
+        const auto box = source.BoxAt(index);
+        const int64_t label = group_of(index);
         const int shelf = shelf_of(label);
         T fixed = rule.threshold;
         T& threshold = rule.adaptive() ? thresholds.try_emplace(label, fixed).first->second : fixed;
         if (kept[shelf].Suppress(box, label, threshold, rule.offset, tested[shelf])) continue;
         kept[shelf].Add(box, label, rule.offset);
-        threshold = rule.Decay(threshold);
+        threshold = rule.Decay(threshold), ++of_label;
         longest = Max(longest, kept[shelf].size());
         indices[total++] = index;
       }
@@ -161,8 +173,8 @@ int SuppressRanked(const CpuThreads& threads, const Source& source, const Suppre
   return total;
 }
 
-// `source` has `BoxAt(index)`, `LabelAt(index)` and `labelled()`. `keys` come in order of index, and `spare` is as
-// large. Writes the indices of the kept candidates and returns their number.
+// `source` has a `Shape`, `BoxAt(index)`, `LabelAt(index)` and `labelled()`. `keys` come in order of index, and `spare`
+// is as large. Writes the indices of the kept candidates and returns their number.
 template <typename T, typename Source>
 int Suppress(const CpuThreads& threads, const Source& source, SuppressionRule<T> rule, RankKey<T>* keys,
              RankKey<T>* spare, int count, int32_t* indices) {

@@ -39,6 +39,115 @@ JO_HOST_DEVICE T PositiveOverlap(const Box<T>& truth, T truth_angle, const Box<T
   return Iou(truth, first.area, box, second.area, T(0)) > 0 ? overlap : T(0);
 }
 
+// ProbIoU, as jax_ops/detection/boxes/probiou.py derives it. It is 0 if `b` is void.
+template <typename T>
+JO_HOST_DEVICE T ProbIou(const RotatedBox<T>& a, const RotatedBox<T>& b) {
+  const auto square = [](T x) { return x * x; };
+  const T unit = 1 / (a.half_width + a.half_height), dx = (b.x - a.x) * unit, dy = (b.y - a.y) * unit;
+  const T wa = a.half_width * unit, ha = a.half_height * unit, wb = b.half_width * unit, hb = b.half_height * unit;
+  const auto distance = [&](const Direction<T>& direction, T w, T h) {
+    return square(h * direction.Along(dx, dy)) + square(w * direction.Across(dx, dy));
+  };
+  const T c = a.direction.Along(b.direction.cos, b.direction.sin);
+  const T s = a.direction.Across(b.direction.cos, b.direction.sin), base = 4 * ((wa * ha) * (wb * hb));
+  const T total =
+      base + (square(wa * ha - wb * hb) + (square(c * (wa * hb - ha * wb)) + square(s * (wa * wb - ha * hb))));
+  const T exponent = (distance(a.direction, wa, ha) + distance(b.direction, wb, hb)) / total * T(-0.75);
+  const T uncapped = PositiveNormal(static_cast<T>(Exp(exponent)) * std::sqrt(PositiveNormal(base / total)));
+  const T coefficient = Min(uncapped, T(1 - 1e-7));
+  return b.is_void() ? T(0) : PositiveNormal(coefficient / (1 + std::sqrt(1 - coefficient)));
+}
+
+// A ground truth, as points and their predictions are compared with it. `Region` is an upright box that strictly holds
+// its points, and `Holds` decides for the points in that.
+template <typename Shape>
+struct Target;
+
+template <typename T>
+struct Target<Box<T>> {
+  Box<T> box;
+  T angle;
+
+  JO_HOST_DEVICE static bool IsReal(const Box<T>& box) {
+    return box.Width(0) > 0 && box.Height(0) > 0 && box.Area(0) < INFINITY;
+  }
+
+  JO_HOST_DEVICE static Target Of(const Box<T>& box, T) { return {box, AspectAngle(box)}; }
+
+  JO_HOST_DEVICE Box<T> Region(T least) const {
+    Box<T> region = box;
+    const T width = box.Width(0), height = box.Height(0), x = box.x1 + width / 2, y = box.y1 + height / 2;
+    if (width < least) region.x1 = x - least / 2, region.x2 = x + least / 2;
+    if (height < least) region.y1 = y - least / 2, region.y2 = y + least / 2;
+    return region;
+  }
+
+  JO_HOST_DEVICE bool Holds(T, T) const { return true; }
+
+  // Calls `use` with the function that gives the overlap of this kind with a box.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
+  template <typename Use>
+  JO_HOST_DEVICE auto WithOverlap(IouKind kind, const Use& use) const {
+    switch (kind) {
+      case IouKind::kIou: return use(Measure<IouKind::kIou>{*this});
+      case IouKind::kGiou: return use(Measure<IouKind::kGiou>{*this});
+      case IouKind::kDiou: return use(Measure<IouKind::kDiou>{*this});
+      default: return use(Measure<IouKind::kCiou>{*this});
+    }
+  }
+
+  template <IouKind kKind>
+  struct Measure {
+    Target target;
+    JO_HOST_DEVICE T operator()(const Box<T>& other) const {
+      return PositiveOverlap<kKind>(target.box, target.angle, other);
+    }
+  };
+};
+
+template <typename T>
+struct Target<RotatedBox<T>> {
+  RotatedBox<T> box;
+  T reach_along, reach_across;  // its half sides, once grown
+
+  JO_HOST_DEVICE static bool IsReal(const RotatedBox<T>& box) { return !box.is_void(); }
+
+  JO_HOST_DEVICE static Target Of(const RotatedBox<T>& box, T least) {
+    const auto grown = [least](T half) { return half < least / 2 ? Min(least / 2, T(RotatedBox<T>::kLongest)) : half; };
+    return {box, grown(box.half_width), grown(box.half_height)};
+  }
+
+  JO_HOST_DEVICE Box<T> Region(T) const {
+    RotatedBox<T> grown = box;
+    grown.half_width = reach_along, grown.half_height = reach_across;
+    return grown.Bounds();
+  }
+
+  JO_HOST_DEVICE bool Holds(T x, T y) const {
+    const T dx = x - box.x, dy = y - box.y;
+    return (std::fabs(box.direction.Along(dx, dy)) <= reach_along) &
+           (std::fabs(box.direction.Across(dx, dy)) <= reach_across);
+  }
+
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
+  template <typename Use>
+  JO_HOST_DEVICE auto WithOverlap(IouKind kind, const Use& use) const {
+    return kind == IouKind::kIou ? use(Measure<IouKind::kIou>{box}) : use(Measure<IouKind::kProbiou>{box});
+  }
+
+  template <IouKind kKind>
+  struct Measure {
+    RotatedBox<T> truth;
+    JO_HOST_DEVICE T operator()(const RotatedBox<T>& other) const {
+      return kKind == IouKind::kIou ? PositiveNormal(RotatedOverlap(truth, other, false)) : ProbIou(truth, other);
+    }
+  };
+};
+
 template <typename T>
 class Power {
  public:

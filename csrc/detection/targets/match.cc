@@ -8,12 +8,14 @@
 #include <vector>
 
 #include "csrc/common/simd.h"
+#include "csrc/detection/boxes/columns_cpu.h"
 
 namespace jo {
 namespace {
 
-template <typename T>
+template <typename Shape>
 class AnchorRun {
+  using T = typename Shape::Real;
   using Number = std::make_signed_t<Bits<sizeof(T)>>;  // as wide as T, so that selecting one vectorises
 
  public:
@@ -25,21 +27,21 @@ class AnchorRun {
         run_(run),
         first_(Min(run * kAnchorRun, params.num_anchors)),
         count_(Min(kAnchorRun, params.num_anchors - first_)) {
-    const T* anchors = params.anchors[item] + int64_t{4} * first_;
+    const T* anchors = params.anchors[item] + int64_t{Shape::kStored} * first_;
     for (int i = 0; i < kAnchorRun; ++i) takes_part_[i] = i < count_;
     for (int i = 0; rules_.valid && i < count_; ++i) takes_part_[i] = rules_.valid[first_ + i];
-    for (int i = count_; i < kAnchorRun; ++i) Put(i, Nowhere<T>());
+    for (int i = count_; i < kAnchorRun; ++i) anchors_.Set(i, OrNowhere(Shape{}, false, T(0)));
     const MatchRules<T> rules = rules_;
     for (int i = 0; i < count_; ++i) {
-      const Box<T> anchor = Box<T>::At(anchors, i);
+      const Shape anchor = Shape::At(anchors, i);
       takes_part_[i] &= rules.IsInside(anchor);
-      Put(i, OrNowhere(anchor, takes_part_[i], rules.offset));
+      anchors_.Set(i, OrNowhere(anchor, takes_part_[i], rules.offset));
     }
   }
 
   // The first pass. It also updates `tops`, the best IoU of each ground truth so far.
   void Match(T* tops) const {
-    const Box<T> bounds = {-Largest(x1_, -1), -Largest(y1_, -1), Largest(x2_), Largest(y2_)};
+    const Box<T> bounds = Bounds(anchors_);
     T best[kAnchorRun] = {}, ious[kAnchorRun];
     Number nearest[kAnchorRun];
     for (Number& truth : nearest) truth = rules_.first_truth;
@@ -91,7 +93,15 @@ class AnchorRun {
   int WordOf(int i) const { return run_ * (kAnchorRun / 32) + i / 32; }
   int64_t Place() const { return int64_t{item_} * params_.num_anchors + first_; }
 
-  void Put(int i, const Box<T>& box) { x1_[i] = box.x1, y1_[i] = box.y1, x2_[i] = box.x2, y2_[i] = box.y2; }
+  static Box<T> Bounds(const Columns<Box<T>, kAnchorRun>& boxes) {
+    return {-Largest(boxes.x1, -1), -Largest(boxes.y1, -1), Largest(boxes.x2), Largest(boxes.y2)};
+  }
+
+  static Box<T> Bounds(const Columns<RotatedBox<T>, kAnchorRun>& boxes) {
+    Columns<Box<T>, kAnchorRun> each;
+    for (int i = 0; i < kAnchorRun; ++i) each.Set(i, boxes[i].Bounds());
+    return Bounds(each);
+  }
 
   // Compilers vectorise a maximum of integers, but not of floats.
   static T Largest(const T (&values)[kAnchorRun], T sign = 1) {
@@ -101,14 +111,14 @@ class AnchorRun {
   }
 
   void Compare(int g, T (&ious)[kAnchorRun]) const {
-    const Box<T> truth = scratch_.truths[g];
+    const Shape truth = scratch_.template Truth<Shape>(g);
     const T offset = rules_.offset, area = truth.Area(offset);
 #pragma omp simd
     for (int i = 0; i < kAnchorRun; ++i) ious[i] = IouWith(i, truth, area, offset);
   }
 
-  T IouWith(int i, const Box<T>& truth, T area, T offset) const {
-    const Box<T> anchor = {x1_[i], y1_[i], x2_[i], y2_[i]};
+  T IouWith(int i, const Shape& truth, T area, T offset) const {
+    const Shape anchor = anchors_[i];
     return Iou(anchor, anchor.Area(offset), truth, area, offset);
   }
 
@@ -116,7 +126,7 @@ class AnchorRun {
   const MatchScratch<T> scratch_;
   const MatchRules<T> rules_;
   const int item_, run_, first_, count_;
-  alignas(64) T x1_[kAnchorRun], y1_[kAnchorRun], x2_[kAnchorRun], y2_[kAnchorRun];
+  Columns<Shape, kAnchorRun> anchors_;
   Number takes_part_[kAnchorRun];
 };
 
@@ -130,18 +140,14 @@ void ForRuns(const CpuThreads& threads, const MatchParams<T>& params, double cos
   });
 }
 
-}  // namespace
-
-template <typename T>
-void MatchBoxes(const CpuThreads& threads, const MatchParams<T>& params) {
-  params.RequireScratch();
-  if (params.runs() == 0) return;
+template <typename Shape, typename T>
+void MatchShapes(const CpuThreads& threads, const MatchParams<T>& params) {
   const int truths = params.num_truths;
   threads.ParallelFor(params.batch, 10.0 + 5.0 * truths, [&](int64_t begin, int64_t end) {
     for (int item = begin; item < end; ++item) {
       int first = -1;
       for (int g = truths - 1; g >= 0; --g) {
-        params.PrepareTruth(item, g);
+        params.template PrepareTruth<Shape>(item, g);
         if (params.IsTruth(item, g)) first = g;
       }
       *params.ScratchOf(item).first_truth = first;
@@ -152,7 +158,7 @@ void MatchBoxes(const CpuThreads& threads, const MatchParams<T>& params) {
   ForRuns(threads, params, 150.0 + 5.0 * truths, [&](int item, int begin, int end) {
     std::vector<T> tops(truths);
     Vectorized([&] {
-      for (int run = begin; run < end; ++run) AnchorRun<T>(params, item, run).Match(tops.data());
+      for (int run = begin; run < end; ++run) AnchorRun<Shape>(params, item, run).Match(tops.data());
     });
     const std::lock_guard lock(mutex);
     TopIou<T>* all = params.ScratchOf(item).tops;
@@ -171,11 +177,20 @@ void MatchBoxes(const CpuThreads& threads, const MatchParams<T>& params) {
         };
         int g = summary.highest > 0 ? next(0) : truths;
         if (g == truths) continue;
-        const AnchorRun<T> anchors(params, item, run);
+        const AnchorRun<Shape> anchors(params, item, run);
         for (; g < truths; g = next(g + 1)) anchors.Promote(g);
       }
     });
   });
+}
+
+}  // namespace
+
+template <typename T>
+void MatchBoxes(const CpuThreads& threads, const MatchParams<T>& params) {
+  params.RequireScratch();
+  if (params.runs() == 0) return;
+  params.rotated ? MatchShapes<RotatedBox<T>>(threads, params) : MatchShapes<Box<T>>(threads, params);
 }
 
 template void MatchBoxes(const CpuThreads&, const MatchParams<float>&);

@@ -28,17 +28,20 @@ __device__ I WarpMax(I x) {
 template <typename T>
 using IouBits = std::conditional_t<sizeof(T) == 4, unsigned, unsigned long long>;
 
-template <typename T>
+template <typename Shape>
 class AnchorRun {
+  using T = typename Shape::Real;
+
  public:
   __device__ AnchorRun(const MatchParams<T>& params, const MatchScratch<T>& scratch, int item, int run)
       : params_(params), scratch_(scratch), rules_(params.RulesOf(item, *scratch.first_truth)), item_(item), run_(run) {
     const T* anchors = params.anchors[item];
-    const auto* aligned = reinterpret_cast<const AlignedBox<T>*>(anchors);
+    const auto* aligned = reinterpret_cast<const Aligned<Shape>*>(anchors);
+    const bool in_one_load = kIsUpright<Shape> && Pack<T>::IsAligned(anchors);
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
       const int a = Min(Index(i), params.num_anchors - 1);
-      const Box<T> anchor = Pack<T>::IsAligned(anchors) ? Box<T>(AlignedBox<T>(aligned[a])) : Box<T>::At(anchors, a);
+      const Shape anchor = in_one_load ? Shape(Aligned<Shape>(aligned[a])) : Shape::At(anchors, a);
       takes_part_[i] = (a == Index(i)) & (!rules_.valid || rules_.valid[a]) & rules_.IsInside(anchor);
       anchors_[i] = OrNowhere(anchor, takes_part_[i], params.offset);
       areas_[i] = anchors_[i].Area(params.offset);
@@ -53,7 +56,7 @@ class AnchorRun {
     for (int& truth : nearest) truth = rules_.first_truth;
     for (int first = 0; first < params_.num_truths; first += kWarpSize) {
       const int mine = first + Lane();
-      const bool near = mine < params_.num_truths && MayOverlap(bounds, Truth(mine), params_.offset);
+      const bool near = mine < params_.num_truths && MayOverlap(bounds, TruthBounds(mine), params_.offset);
       IouBits<T> top = 0;
       for (uint32_t left = __ballot_sync(kAllLanes, near); left; left &= left - 1) {
         const int g = first + __ffs(left) - 1;
@@ -112,21 +115,18 @@ class AnchorRun {
   __device__ int64_t Place(int i) const { return int64_t{item_} * params_.num_anchors + Index(i); }
   __device__ uint32_t& Positives(int i) const { return params_.bits.Positives(item_)[run_ * kEach + i]; }
   __device__ uint32_t& Negatives(int i) const { return params_.bits.Negatives(item_)[run_ * kEach + i]; }
-  __device__ AlignedBox<T> Truth(int g) const { return scratch_.truths[g]; }
+  __device__ AlignedBox<T> TruthBounds(int g) const { return scratch_.truths[g]; }
 
   __device__ Box<T> Bounds() const {
-    Box<T> own = anchors_[0];
+    Box<T> own = anchors_[0].Bounds();
 #pragma unroll
-    for (int i = 1; i < kEach; ++i) {
-      const Box<T>& next = anchors_[i];
-      own = {Min(own.x1, next.x1), Min(own.y1, next.y1), Max(own.x2, next.x2), Max(own.y2, next.y2)};
-    }
+    for (int i = 1; i < kEach; ++i) own = Hull(own, anchors_[i].Bounds());
     const auto largest = [](T x) { return FromOrdered<T>(WarpMax(Ordered(x))); };
     return {-largest(-own.x1), -largest(-own.y1), largest(own.x2), largest(own.y2)};
   }
 
   __device__ void Compare(int g, T (&ious)[kEach]) const {
-    const AlignedBox<T> truth = Truth(g);
+    const Aligned<Shape> truth = scratch_.template Truth<Shape>(g);
     const T area = truth.Area(params_.offset);
 #pragma unroll
     for (int i = 0; i < kEach; ++i) ious[i] = Iou<T>(anchors_[i], areas_[i], truth, area, params_.offset);
@@ -136,15 +136,15 @@ class AnchorRun {
   const MatchScratch<T> scratch_;
   const MatchRules<T> rules_;
   const int item_, run_;
-  Box<T> anchors_[kEach];
+  Shape anchors_[kEach];
   T areas_[kEach];
   bool takes_part_[kEach];
 };
 
 // One warp prepares the 32 ground truths from `first` on.
-template <typename T>
+template <typename Shape, typename T>
 __device__ void PrepareTruths(const MatchParams<T>& params, int item, int first) {
-  if (first + Lane() < params.num_truths) params.PrepareTruth(item, first + Lane());
+  if (first + Lane() < params.num_truths) params.template PrepareTruth<Shape>(item, first + Lane());
   if (first > 0) return;
   int found = -1;
   for (int g = Lane(); found < 0 && g - Lane() < params.num_truths; g += kWarpSize) {
@@ -154,7 +154,7 @@ __device__ void PrepareTruths(const MatchParams<T>& params, int item, int first)
   if (Lane() == 0) *params.ScratchOf(item).first_truth = found;
 }
 
-template <typename T>
+template <typename Shape, typename T>
 __device__ void PromoteRun(const MatchParams<T>& params, int item, int run) {
   const MatchScratch<T> scratch = params.ScratchOf(item);
   const RunSummary<T> summary = scratch.summaries[run];
@@ -163,17 +163,17 @@ __device__ void PromoteRun(const MatchParams<T>& params, int item, int run) {
     const AlignedBox<T> truth = scratch.truths[g];
     const bool may = (g == first + Lane()) & summary.MayHoldBest(truth, scratch.tops[g].value, params.offset);
     if (const uint32_t candidates = __ballot_sync(kAllLanes, may))
-      AnchorRun<T>(params, scratch, item, run).Promote(first, candidates);
+      AnchorRun<Shape>(params, scratch, item, run).Promote(first, candidates);
   }
 }
 
 // What a launch does, as bits. Only a cooperative one can do all.
 enum Steps { kPrepare = 1, kMatch = 2, kPromote = 4, kAllSteps = 7 };
 
-template <typename T, Steps kSteps>
+template <typename Shape, Steps kSteps, typename T = typename Shape::Real>
 __global__ __launch_bounds__(kThreads,
-                             sizeof(T) == 4 ? 4 : 2) void MatchKernel(const __grid_constant__ MatchParams<T> params,
-                                                                      const Divisor batch) {
+                             64 / sizeof(Shape)) void MatchKernel(const __grid_constant__ MatchParams<T> params,
+                                                                  const Divisor batch) {
   // Calls `body(item, part)` for this warp's share of the parts. The last come first: a pyramid ends with its largest
   // anchors, which overlap the most ground truths.
   const auto for_each = [&](int parts, auto body) {
@@ -184,9 +184,9 @@ __global__ __launch_bounds__(kThreads,
       body(item, part);
     }
   };
-  const auto prepare = [&](int item, int part) { PrepareTruths(params, item, part * kWarpSize); };
-  const auto match = [&](int item, int run) { AnchorRun<T>(params, params.ScratchOf(item), item, run).Match(); };
-  const auto promote = [&](int item, int run) { PromoteRun(params, item, run); };
+  const auto prepare = [&](int item, int part) { PrepareTruths<Shape>(params, item, part * kWarpSize); };
+  const auto match = [&](int item, int run) { AnchorRun<Shape>(params, params.ScratchOf(item), item, run).Match(); };
+  const auto promote = [&](int item, int run) { PromoteRun<Shape>(params, item, run); };
   if constexpr (kSteps & kPrepare) for_each(params.num_truths / kWarpSize + 1, prepare);
   if constexpr (kSteps == kAllSteps) cg::this_grid().sync();
   if constexpr (kSteps & kMatch) for_each(params.runs(), match);
@@ -195,13 +195,23 @@ __global__ __launch_bounds__(kThreads,
   if constexpr (kSteps & kPromote) for_each(params.runs(), promote);
 }
 
-template <Steps kSteps, typename T>
+template <typename Shape, Steps kSteps, typename T>
 void LaunchSteps(CudaStream stream, const MatchParams<T>& params) {
   int resident;
-  CheckCuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, MatchKernel<T, kSteps>, kThreads, 0));
+  CheckCuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, MatchKernel<Shape, kSteps>, kThreads, 0));
   const int64_t blocks = Min<int64_t>(CeilDiv(int64_t{params.batch} * params.runs(), kWarps),
                                       resident * DeviceAttribute(cudaDevAttrMultiProcessorCount));
-  Launch(stream, {blocks, kThreads, 0, kSteps == kAllSteps}, MatchKernel<T, kSteps>, params, Divisor(params.batch));
+  Launch(stream, {blocks, kThreads, 0, kSteps == kAllSteps}, MatchKernel<Shape, kSteps>, params, Divisor(params.batch));
+}
+
+template <typename Shape, typename T>
+void MatchShapes(CudaStream stream, const MatchParams<T>& params) {
+  CooperateIfAllowed(stream, [&](bool cooperative) {
+    if (cooperative) return LaunchSteps<Shape, kAllSteps>(stream, params);
+    LaunchSteps<Shape, kPrepare>(stream, params);
+    LaunchSteps<Shape, kMatch>(stream, params);
+    if (params.keep_best) LaunchSteps<Shape, kPromote>(stream, params);
+  });
 }
 
 }  // namespace
@@ -210,12 +220,7 @@ template <typename T>
 void MatchBoxes(CudaStream stream, const MatchParams<T>& params) {
   params.RequireScratch();
   if (params.runs() == 0) return;
-  CooperateIfAllowed(stream, [&](bool cooperative) {
-    if (cooperative) return LaunchSteps<kAllSteps>(stream, params);
-    LaunchSteps<kPrepare>(stream, params);
-    LaunchSteps<kMatch>(stream, params);
-    if (params.keep_best) LaunchSteps<kPromote>(stream, params);
-  });
+  params.rotated ? MatchShapes<RotatedBox<T>>(stream, params) : MatchShapes<Box<T>>(stream, params);
 }
 
 template void MatchBoxes(CudaStream, const MatchParams<float>&);

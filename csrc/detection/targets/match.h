@@ -5,25 +5,25 @@
 // come near a top. Few runs can hold one, and a summary from the first pass tells which.
 #pragma once
 
-#include "csrc/detection/boxes/box.h"
+#include "csrc/detection/boxes/rotated_box.h"
 #include "csrc/detection/targets/sample.h"
 
 namespace jo {
 
 inline constexpr int kAnchorRun = 64;
 
-// Overlaps nothing, and leaves any bounds as they are.
-template <typename T>
-JO_HOST_DEVICE Box<T> Nowhere() {
-  return {T(HUGE_VAL), T(HUGE_VAL), T(-HUGE_VAL), T(-HUGE_VAL)};
-}
-
 // Sends a box that has no IoU with anything to nowhere, so that no NaN reaches a minimum or maximum.
 template <typename T>
 JO_HOST_DEVICE Box<T> OrNowhere(const Box<T>& box, bool takes_part, T offset) {
   const bool real = takes_part & (box.Width(offset) > 0) & (box.Height(offset) > 0);
-  const Box<T> none = Nowhere<T>();
+  const Box<T> none = Box<T>::Nowhere();
   return {real ? box.x1 : none.x1, real ? box.y1 : none.y1, real ? box.x2 : none.x2, real ? box.y2 : none.y2};
+}
+
+template <typename T>
+JO_HOST_DEVICE RotatedBox<T> OrNowhere(RotatedBox<T> box, bool takes_part, T) {
+  box.radius = takes_part ? box.radius : T(NAN);
+  return box;
 }
 
 // True if any box within `bounds` has an IoU with `truth`: rounding is monotonic.
@@ -70,6 +70,8 @@ struct MatchRules {
                          before(anchor.y2, limits.y2));
   }
 
+  JO_HOST_DEVICE bool IsInside(const RotatedBox<T>&) const { return true; }
+
   JO_HOST_DEVICE int Status(bool takes_part, T iou) const {
     const int by_iou = iou >= positive_iou ? kPositive : iou < negative_iou ? kNegative : kIgnored;
     return !takes_part ? kIgnored : first_truth < 0 ? kNegative : by_iou;
@@ -79,22 +81,32 @@ struct MatchRules {
 // The rest of an image's scratch, after its StatusBits.
 template <typename T>
 struct MatchScratch {
-  AlignedBox<T>* truths;
+  AlignedBox<T>* truths;  // their bounds, if they are rotated
   TopIou<T>* tops;
   RunSummary<T>* summaries;
   int32_t* first_truth;
   int32_t* nearest;  // each anchor's ground truth, whatever its status
+  Aligned<RotatedBox<T>>* rotated_truths;
+
+  template <typename Shape>
+  JO_HOST_DEVICE Aligned<Shape>& Truth(int index) const {
+    if constexpr (kIsRotated<Shape>) {
+      return rotated_truths[index];
+    } else {
+      return truths[index];
+    }
+  }
 };
 
 template <typename T>
 struct MatchParams {
   int batch, num_anchors, num_truths;
   T offset;
-  bool keep_best;
+  bool keep_best, rotated;
   Operand<T> anchors, truths;
   Operand<T> positive_iou, negative_iou;
   Operand<bool> valid, truth_valid, is_crowd;  // optional
-  Operand<T> image_size, straddle_threshold;   // both or neither
+  Operand<T> image_size, straddle_threshold;   // both or neither, and only for upright boxes
   StatusBits bits;
   int32_t *status = nullptr, *matched = nullptr;  // all three or none
   T* iou = nullptr;
@@ -108,12 +120,15 @@ struct MatchParams {
     parts.summaries = reinterpret_cast<RunSummary<T>*>(parts.tops + num_truths);
     parts.first_truth = reinterpret_cast<int32_t*>(parts.summaries + runs());
     parts.nearest = parts.first_truth + 4;
+    parts.rotated_truths = reinterpret_cast<Aligned<RotatedBox<T>>*>(parts.nearest + CeilDiv(num_anchors, 4) * 4);
     return parts;
   }
 
   void RequireScratch() const {
     const int64_t of_truths = num_truths * (sizeof(AlignedBox<T>) + sizeof(TopIou<T>));
-    bits.scratch.Require(bits.bytes() + of_truths + runs() * sizeof(RunSummary<T>) + (num_anchors + int64_t{4}) * 4);
+    const int64_t if_rotated = rotated ? 16 + num_truths * sizeof(RotatedBox<T>) : 0;
+    bits.scratch.Require(bits.bytes() + of_truths + if_rotated + runs() * sizeof(RunSummary<T>) +
+                         (num_anchors + int64_t{4}) * 4);
   }
 
   Operand<int32_t> Nearest() const { return {ScratchOf(0).nearest, BatchMap({batch}, {bits.scratch.bytes / 4})}; }
@@ -122,9 +137,12 @@ struct MatchParams {
     return (!truth_valid || truth_valid[item][truth]) && !(is_crowd && is_crowd[item][truth]);
   }
 
+  template <typename Shape>
   JO_HOST_DEVICE void PrepareTruth(int item, int truth) const {
     const MatchScratch<T> scratch = ScratchOf(item);
-    scratch.truths[truth] = {OrNowhere(Box<T>::At(truths[item], truth), IsTruth(item, truth), offset)};
+    const Shape shape = OrNowhere(Shape::At(truths[item], truth), IsTruth(item, truth), offset);
+    scratch.truths[truth] = {shape.Bounds()};
+    if constexpr (kIsRotated<Shape>) scratch.rotated_truths[truth] = {shape};
     scratch.tops[truth].value = 0;
   }
 

@@ -1,7 +1,6 @@
 // Task-aligned assignment on the CPU.
 // Strategy: tasks take images, and within an image its truths. A truth gathers the points inside it, computes their
-// overlaps in
-//   vectors, and keeps its best points in a heap.
+//   overlaps in vectors, and keeps its best points in a heap.
 // Bound: arithmetic, for each pair of a truth and a point inside it.
 #include "csrc/detection/targets/task_aligned.h"
 
@@ -9,6 +8,7 @@
 #include <vector>
 
 #include "csrc/common/simd.h"
+#include "csrc/detection/boxes/columns_cpu.h"
 
 namespace jo {
 namespace {
@@ -36,43 +36,37 @@ class BestKeys {
 };
 
 // Some points that are inside a truth, with their predictions.
-template <typename T>
+template <typename Shape, typename T = typename Shape::Real>
 struct Insiders {
   int count = 0, points[kRun];
-  T x1[kRun] = {}, y1[kRun] = {}, x2[kRun] = {}, y2[kRun] = {}, scores[kRun], overlaps[kRun];
+  Columns<Shape, kRun> boxes = {};
+  T scores[kRun], overlaps[kRun];
 
-  template <IouKind kKind>
-  void Measure(const Box<T> truth, T angle) {
-    Vectorized([&] {
-      for (int i = 0; i < kRun; ++i)
-        overlaps[i] = PositiveOverlap<kKind, T>(truth, angle, {x1[i], y1[i], x2[i], y2[i]});
+  template <typename Overlap>
+  void Measure(const Overlap& overlap) {
+    Vectorized([this, overlap] {
+      for (int i = 0; i < kRun; ++i) overlaps[i] = overlap(boxes[i]);
     });
   }
 };
 
-template <typename T>
-void ClaimPoints(const TaskAlignedParams<T>& params, const Image<T>& image, int index) {
-  const Truth<T> truth = image.truths[index];
+template <typename Shape, typename T>
+void ClaimPoints(const TaskAlignedParams<T>& params, const Image<Shape>& image, int index) {
+  const Truth<Shape> truth = image.truths[index];
   BestKeys<T> best(params.top_k);
-  Insiders<T> in;
+  Insiders<Shape> in;
   const auto offer = [&] {
-    switch (params.kind) {
-      case IouKind::kIou: in.template Measure<IouKind::kIou>(truth.box, truth.angle); break;
-      case IouKind::kGiou: in.template Measure<IouKind::kGiou>(truth.box, truth.angle); break;
-      case IouKind::kDiou: in.template Measure<IouKind::kDiou>(truth.box, truth.angle); break;
-      default: in.template Measure<IouKind::kCiou>(truth.box, truth.angle);
-    }
+    truth.target.WithOverlap(params.kind, [&](const auto& overlap) { in.Measure(overlap); });
     for (int i = 0; i < in.count; ++i) best.Offer(image.ClaimKey(in.points[i], in.scores[i], in.overlaps[i]));
     in.count = 0;
   };
   for (int run = 0, runs = params.num_runs(); run < runs; ++run) {
     if (!truth.Meets(image.runs[run])) continue;
     for (int point = run * kRun; point < (run + 1) * kRun; ++point) {
-      if (!truth.Meets(image.PointAt(point))) continue;
-      const Box<T> box = image.BoxAt(point);
+      if (!truth.Holds(image.PointAt(point))) continue;
       const int i = in.count++;
       in.points[i] = point, in.scores[i] = image.ScoreAt(point, truth.label);
-      in.x1[i] = box.x1, in.y1[i] = box.y1, in.x2[i] = box.x2, in.y2[i] = box.y2;
+      in.boxes.Set(i, image.BoxAt(point));
       if (in.count == kRun) offer();
     }
   }
@@ -80,8 +74,8 @@ void ClaimPoints(const TaskAlignedParams<T>& params, const Image<T>& image, int 
   for (const RankKey<T> key : best.keys()) image.Claim(key.index, index);
 }
 
-template <typename T>
-void Trim(const TaskAlignedParams<T>& params, const Image<T>& image) {
+template <typename Shape, typename T>
+void Trim(const TaskAlignedParams<T>& params, const Image<Shape>& image) {
   std::vector<BestKeys<T>> best(params.num_truths, BestKeys<T>(params.final_top_k));
   for (int point = 0; point < params.num_points; ++point) {
     if (const int truth = image.matched[point]; truth != kNone) best[truth].Offer(image.TrimKey(point, truth));
@@ -91,16 +85,16 @@ void Trim(const TaskAlignedParams<T>& params, const Image<T>& image) {
   }
 }
 
-template <typename T>
+template <typename Shape, typename T>
 void Assign(const CpuThreads& threads, const TaskAlignedParams<T>& params, int item) {
-  const Image<T> image(params, item);
+  const Image<Shape> image(params, item);
   std::vector<int> real;
   for (int truth = 0; truth < params.num_truths; ++truth) {
     image.PrepareTruth(truth);
     if (image.truths[truth].label != kNone && params.top_k > 0) real.push_back(truth);
   }
   for (int run = 0; run < params.num_runs(); ++run) {
-    Box<T> bounds = Nowhere<T>();
+    Box<T> bounds = Box<T>::Nowhere();
     for (int i = 0; i < kRun; ++i) bounds = Hull(bounds, image.PointAt(run * kRun + i));
     image.runs[run] = {bounds};
   }
@@ -117,15 +111,20 @@ void Assign(const CpuThreads& threads, const TaskAlignedParams<T>& params, int i
   for (int point = 0; point < params.num_points; ++point) image.Normalize(point);
 }
 
+template <typename Shape, typename T>
+void AssignAll(const CpuThreads& threads, const TaskAlignedParams<T>& params) {
+  params.template RequireScratch<Shape>();
+  const double cost = 20.0 * params.num_points + 500.0 * params.num_truths;
+  threads.ParallelFor(params.batch, cost, [&](int64_t begin, int64_t end) {
+    for (int64_t item = begin; item < end; ++item) Assign<Shape>(threads, params, item);
+  });
+}
+
 }  // namespace
 
 template <typename T>
 void TaskAlignedAssign(const CpuThreads& threads, const TaskAlignedParams<T>& params) {
-  params.RequireScratch();
-  threads.ParallelFor(params.batch, 20.0 * params.num_points + 500.0 * params.num_truths,
-                      [&](int64_t begin, int64_t end) {
-                        for (int64_t item = begin; item < end; ++item) Assign(threads, params, item);
-                      });
+  params.rotated ? AssignAll<RotatedBox<T>>(threads, params) : AssignAll<Box<T>>(threads, params);
 }
 
 template void TaskAlignedAssign(const CpuThreads&, const TaskAlignedParams<float>&);

@@ -24,10 +24,10 @@ struct Place {
   int item, index;
 };
 
-template <typename T>
+template <typename Shape, typename T = typename Shape::Real>
 __global__ void __launch_bounds__(kThreads) PrepareKernel(TaskAlignedParams<T> params, int blocks) {
   const auto [item, index] = Place(blocks);
-  const Image<T> image(params, item);
+  const Image<Shape> image(params, item);
   if (index < params.num_truths) image.PrepareTruth(index);
   Box<T> bounds = image.PointAt(index);
   for (int step = kWarpSize / 2; step > 0; step /= 2) {
@@ -69,16 +69,16 @@ struct Shared {
 
 // Claims a truth's best points or, with `kTrim`, keeps the best of those that it was given. Each pass over its points
 // finds up to a warp's worth that come after those of the last pass.
-template <typename T, bool kTrim>
+template <typename Shape, bool kTrim, typename T = typename Shape::Real>
 __global__ void __launch_bounds__(kThreads) ChooseKernel(TaskAlignedParams<T> params) {
   __shared__ Shared<T> shared;
   const int index = blockIdx.x % params.num_truths;
-  const Image<T> image(params, blockIdx.x / params.num_truths);
-  const Truth<T> truth = image.truths[index];
+  const Image<Shape> image(params, blockIdx.x / params.num_truths);
+  const Truth<Shape> truth = image.truths[index];
   if (truth.label == kNone) return;
 
   const auto key_of = [&](int point) {
-    if (!truth.Meets(image.PointAt(point))) return RankKey<T>::AfterAll();
+    if (!truth.Holds(image.PointAt(point))) return RankKey<T>::AfterAll();
     if constexpr (kTrim) return image.TrimKey(point, index);
     const T score = image.ScoreAt(point, truth.label);
     return image.ClaimKey(point, score, image.OverlapOf(truth, image.BoxAt(point)));
@@ -118,10 +118,10 @@ __global__ void __launch_bounds__(kThreads) ChooseKernel(TaskAlignedParams<T> pa
   }
 }
 
-template <typename T>
+template <typename Shape, typename T = typename Shape::Real>
 __global__ void __launch_bounds__(kThreads) SettleKernel(TaskAlignedParams<T> params, int blocks) {
   const auto [item, point] = Place(blocks);
-  const Image<T> image(params, item);
+  const Image<Shape> image(params, item);
   int truth = point < params.num_points ? image.matched[point] : kNone;
   for (uint32_t lanes = __ballot_sync(kAllLanes, truth == kContested); lanes; lanes &= lanes - 1) {
     const int lane = __ffs(lanes) - 1;
@@ -131,25 +131,30 @@ __global__ void __launch_bounds__(kThreads) SettleKernel(TaskAlignedParams<T> pa
   if (truth != kNone) image.Settle(point, truth);
 }
 
-template <typename T>
+template <typename Shape, typename T = typename Shape::Real>
 __global__ void __launch_bounds__(kThreads) NormalizeKernel(TaskAlignedParams<T> params, int blocks) {
   const auto [item, point] = Place(blocks);
-  if (point < params.num_points) Image<T>(params, item).Normalize(point);
+  if (point < params.num_points) Image<Shape>(params, item).Normalize(point);
+}
+
+template <typename Shape, typename T>
+void LaunchStages(CudaStream stream, const TaskAlignedParams<T>& params) {
+  params.template RequireScratch<Shape>();
+  const int64_t batch = params.batch;
+  const int blocks = CeilDiv(params.num_points, kThreads), wider = Max(blocks, CeilDiv(params.num_truths, kThreads));
+  const Grid by_point = {batch * blocks, kThreads}, by_truth = {batch * params.num_truths, kThreads};
+  Launch(stream, {batch * wider, kThreads}, PrepareKernel<Shape>, params, wider);
+  Launch(stream, by_truth, ChooseKernel<Shape, false>, params);
+  Launch(stream, by_point, SettleKernel<Shape>, params, blocks);
+  if (params.final_top_k > 0) Launch(stream, by_truth, ChooseKernel<Shape, true>, params);
+  Launch(stream, by_point, NormalizeKernel<Shape>, params, blocks);
 }
 
 }  // namespace
 
 template <typename T>
 void TaskAlignedAssign(CudaStream stream, const TaskAlignedParams<T>& params) {
-  params.RequireScratch();
-  const int64_t batch = params.batch;
-  const int blocks = CeilDiv(params.num_points, kThreads), wider = Max(blocks, CeilDiv(params.num_truths, kThreads));
-  const Grid by_point = {batch * blocks, kThreads}, by_truth = {batch * params.num_truths, kThreads};
-  Launch(stream, {batch * wider, kThreads}, PrepareKernel<T>, params, wider);
-  Launch(stream, by_truth, ChooseKernel<T, false>, params);
-  Launch(stream, by_point, SettleKernel<T>, params, blocks);
-  if (params.final_top_k > 0) Launch(stream, by_truth, ChooseKernel<T, true>, params);
-  Launch(stream, by_point, NormalizeKernel<T>, params, blocks);
+  params.rotated ? LaunchStages<RotatedBox<T>>(stream, params) : LaunchStages<Box<T>>(stream, params);
 }
 
 template void TaskAlignedAssign(CudaStream, const TaskAlignedParams<float>&);

@@ -15,28 +15,19 @@ inline constexpr int kRun = 32;
 inline constexpr int kNone = -1;
 inline constexpr int kContested = -2;  // in place of the truth of a point with several claims
 
-template <typename T>
-JO_HOST_DEVICE Box<T> Nowhere() {
-  return {INFINITY, INFINITY, -INFINITY, -INFINITY};
-}
-
-template <typename T>
-JO_HOST_DEVICE Box<T> Hull(const Box<T>& a, const Box<T>& b) {
-  return {Min(a.x1, b.x1), Min(a.y1, b.y1), Max(a.x2, b.x2), Max(a.y2, b.y2)};
-}
-
-template <typename T>
+template <typename Shape, typename T = typename Shape::Real>
 struct alignas(16) Truth {
   Box<T> region;  // which holds its points; `Nowhere` if it takes no part
-  Box<T> box;
-  T angle;
+  Target<Shape> target;
   Bits<sizeof(T)> best_overlap, best_alignment;  // of the points that it ends up with, as bits for an atomic maximum
   int32_t label;                                 // `kNone` if it takes no part
 
-  // For a point, as a box with no area, this says whether it is strictly inside.
   JO_HOST_DEVICE bool Meets(const Box<T>& other) const {
     return (other.x2 > region.x1) & (other.x1 < region.x2) & (other.y2 > region.y1) & (other.y1 < region.y2);
   }
+
+  // The point is a box with no area.
+  JO_HOST_DEVICE bool Holds(const Box<T>& point) const { return Meets(point) && target.Holds(point.x1, point.y1); }
 };
 
 }  // namespace task_aligned
@@ -46,8 +37,9 @@ struct TaskAlignedParams {
   int batch, num_points, num_classes, num_truths;
   int top_k, final_top_k;  // the second is negative for no limit
   IouKind kind;
+  bool rotated;
   Alignment<T> alignment;
-  FloatOperand<T> scores, boxes;  // [num_points, num_classes], [num_points, 4]
+  FloatOperand<T> scores, boxes;  // [num_points, num_classes], [num_points, 4 or 5]
   Operand<T> points, gt_boxes, min_size;
   Operand<int32_t> gt_labels;
   Operand<bool> gt_valid;  // optional
@@ -58,8 +50,10 @@ struct TaskAlignedParams {
   JO_HOST_DEVICE int num_runs() const { return CeilDiv(num_points, task_aligned::kRun); }
 
   // An item's scratch holds its truths, the bounding box of each run, and each point's overlap with its truth.
+  template <typename Shape>
   void RequireScratch() const {
-    scratch.Require(num_truths * sizeof(task_aligned::Truth<T>) + num_runs() * sizeof(Box<T>) + num_points * sizeof(T));
+    scratch.Require(num_truths * sizeof(task_aligned::Truth<Shape>) + num_runs() * sizeof(Box<T>) +
+                    num_points * sizeof(T));
   }
 };
 
@@ -71,11 +65,13 @@ void TaskAlignedAssign(CudaStream stream, const TaskAlignedParams<T>& params);
 namespace task_aligned {
 
 // One batch item. Until the last stage, `targets` holds alignments, and `labels` marks the points that are kept.
-template <typename T>
+template <typename Shape>
 class Image {
+  using T = typename Shape::Real;
+
  public:
   JO_HOST_DEVICE Image(const TaskAlignedParams<T>& params, int item)
-      : truths(reinterpret_cast<Truth<T>*>(params.scratch.data + item * params.scratch.bytes)),
+      : truths(reinterpret_cast<Truth<Shape>*>(params.scratch.data + item * params.scratch.bytes)),
         runs(reinterpret_cast<AlignedBox<T>*>(truths + params.num_truths)),
         matched(params.matched + int64_t{item} * params.num_points),
         params_(params),
@@ -89,40 +85,32 @@ class Image {
 
   // A point as a box with no area. One that is NaN or past the end is nowhere.
   JO_HOST_DEVICE Box<T> PointAt(int point) const {
-    if (point >= params_.num_points) return Nowhere<T>();
+    if (point >= params_.num_points) return Box<T>::Nowhere();
     const T x = points_[2 * int64_t{point}], y = points_[2 * int64_t{point} + 1];
-    return (x == x) & (y == y) ? Box<T>{x, y, x, y} : Nowhere<T>();
+    return (x == x) & (y == y) ? Box<T>{x, y, x, y} : Box<T>::Nowhere();
   }
 
-  JO_HOST_DEVICE Box<T> BoxAt(int point) const { return ReadBox(boxes_, point); }
+  JO_HOST_DEVICE Shape BoxAt(int point) const { return ReadShape<Shape>(boxes_, point); }
   JO_HOST_DEVICE T ScoreAt(int point, int label) const { return scores_[int64_t{point} * params_.num_classes + label]; }
 
   // A truth without a positive, finite area overlaps nothing, so it is left out with the padding.
   JO_HOST_DEVICE void PrepareTruth(int index) const {
-    const Box<T> box = Box<T>::At(params_.gt_boxes[item_], index);
+    const Shape box = Shape::At(params_.gt_boxes[item_], index);
     const int32_t label = params_.gt_labels[item_][index];
-    const T width = box.Width(0), height = box.Height(0), least = *params_.min_size[item_];
     const bool valid = !params_.gt_valid || params_.gt_valid[item_][index];
-    if (!(valid && label >= 0 && label < params_.num_classes && width > 0 && height > 0 && box.Area(0) < INFINITY)) {
-      truths[index] = {Nowhere<T>(), {}, 0, 0, 0, kNone};
+    if (!(valid && label >= 0 && label < params_.num_classes && Target<Shape>::IsReal(box))) {
+      truths[index] = {Box<T>::Nowhere(), {}, 0, 0, kNone};
       return;
     }
-    Box<T> region = box;
-    const T x = box.x1 + width / 2, y = box.y1 + height / 2;
-    if (width < least) region.x1 = x - least / 2, region.x2 = x + least / 2;
-    if (height < least) region.y1 = y - least / 2, region.y2 = y + least / 2;
-    truths[index] = {region, box, AspectAngle(box), 0, 0, label};
+    const T least = *params_.min_size[item_];
+    const auto target = Target<Shape>::Of(box, least);
+    truths[index] = {target.Region(least), target, 0, 0, label};
   }
 
   JO_HOST_DEVICE void PreparePoint(int point) const { matched[point] = labels_[point] = kNone; }
 
-  JO_HOST_DEVICE T OverlapOf(const Truth<T>& truth, const Box<T>& box) const {
-    switch (params_.kind) {
-      case IouKind::kIou: return PositiveOverlap<IouKind::kIou>(truth.box, truth.angle, box);
-      case IouKind::kGiou: return PositiveOverlap<IouKind::kGiou>(truth.box, truth.angle, box);
-      case IouKind::kDiou: return PositiveOverlap<IouKind::kDiou>(truth.box, truth.angle, box);
-      default: return PositiveOverlap<IouKind::kCiou>(truth.box, truth.angle, box);
-    }
+  JO_HOST_DEVICE T OverlapOf(const Truth<Shape>& truth, const Shape& box) const {
+    return truth.target.WithOverlap(params_.kind, [&](const auto& overlap) { return overlap(box); });
   }
 
   // The rank of a point among those that a truth may claim.
@@ -144,10 +132,11 @@ class Image {
 
   // The first by overlap of the truths `first`, `first + step` and so on that hold a point.
   JO_HOST_DEVICE RankKey<T> BestTruth(int point, int first, int step) const {
-    const Box<T> place = PointAt(point), box = BoxAt(point);
+    const Box<T> place = PointAt(point);
+    const Shape box = BoxAt(point);
     RankKey<T> best = RankKey<T>::AfterAll();
     for (int i = first; i < params_.num_truths; i += step) {
-      if (truths[i].Meets(place)) best = Earlier(best, RankKey<T>::Of(OverlapOf(truths[i], box), i));
+      if (truths[i].Holds(place)) best = Earlier(best, RankKey<T>::Of(OverlapOf(truths[i], box), i));
     }
     return best;
   }
@@ -177,11 +166,11 @@ class Image {
       matched[point] = kNone, targets_[point] = 0;
       return;
     }
-    const Truth<T>& truth = truths[matched[point]];
+    const Truth<Shape>& truth = truths[matched[point]];
     targets_[point] = targets_[point] * BitCast<T>(truth.best_overlap) / (BitCast<T>(truth.best_alignment) + T(1e-9));
   }
 
-  Truth<T>* const truths;
+  Truth<Shape>* const truths;
   AlignedBox<T>* const runs;
   int32_t* const matched;
 

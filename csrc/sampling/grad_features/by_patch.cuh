@@ -184,7 +184,8 @@ class GatherByPatch {
       A down[kMaxHeight] = {}, across[kWidth] = {};
       if (number < total) {
         const Planes& pooled = params_.geometry.pooled;
-        const int64_t offset = overlapping[v].offset + int64_t{p * pooled.width + q} * pooled.pixel_stride();
+        const int64_t bin = PooledBin(overlapping[v].region, p, q, pooled.width);
+        const int64_t offset = overlapping[v].offset + bin * pooled.pixel_stride();
         list_.bytes[Lane() + 1] = offset * sizeof(T);
         if (!pooled.channels_first)
           Prefetch(params_.pooled.data + offset, tile_.slice, lanes() * kChannels, pooled.channels);

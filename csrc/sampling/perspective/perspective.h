@@ -19,14 +19,7 @@ struct QuadSampler {
     }
   };
 
-  // Without weights unless it is sampled.
-  struct Point {
-    bool sampled;
-    Sample<A> y, x;
-
-    // Of the four pixels around it, in row-major order.
-    JO_HOST_DEVICE A Weight(int k) const { return PixelWeight(k / 2 ? y.far : y.near, k % 2 ? x.far : x.near); }
-  };
+  using Point = BilinearPoint<A>;
 
   Homography<A> homography;
   Box<A> bounds;  // points strictly within are sampled
@@ -47,12 +40,6 @@ struct QuadSampler {
   }
 };
 
-// The points that give weight to some pixels are in this box.
-template <typename A>
-JO_HOST_DEVICE Box<A> Around(Range rows, Range columns) {
-  return {A(columns.begin - 1), A(rows.begin - 1), A(columns.end), A(rows.end)};
-}
-
 template <typename A>
 struct QuadRegion {
   QuadSampler<A> sampler;
@@ -71,9 +58,7 @@ struct QuadRegion {
 
   template <int kRows, int kColumns>
   JO_HOST_DEVICE void Weights(int p, int q, int i, int j, A (&down)[kRows], A (&across)[kColumns]) const {
-    const typename QuadSampler<A>::Point point = sampler.At(p, q);
-    for (int k = 0; k < kRows; ++k) down[k] = point.y.WeightOn(i + k);
-    for (int k = 0; k < kColumns; ++k) across[k] = point.x.WeightOn(j + k);
+    sampler.At(p, q).WeightsFrom(i, j, down, across);
   }
 };
 

@@ -163,11 +163,11 @@ struct Slice {
 };
 
 // Covers the channels of some rows with calls `body(row, slice)`. Short slices choose their size once for all rows.
-// Each size is compiled for each type and instruction set, so only float32 has them all.
+// Each size is compiled for each type and instruction set, so only float32 and bytes have them all.
 template <bool kApart, typename T, typename Isa, typename F>
 void ForEachSlice(Isa, int channels, int rows, const F& body) {
   using A = Wide<T>;
-  constexpr bool kEverySize = std::is_same_v<T, float>;
+  constexpr bool kEverySize = std::is_same_v<Sampled<T>, float>;
   constexpr int kLong = 32;
   int first = 0;
   const auto cover = [&](auto size) {

@@ -54,7 +54,7 @@ template <typename T>
 struct SampleParams {
   Points<Wide<T>> points;
   Operand<T> map;
-  T* samples;
+  Sampled<T>* samples;
 };
 
 template <typename T>

@@ -7,7 +7,7 @@ namespace {
 // Adds a run's taps to `sums`, which has a row for each of its queries. The first run of a query starts from 0, and
 // the last writes to `samples` instead.
 template <typename T, typename A = Wide<T>>
-void AddRun(const Points<A>& points, const Run<A>& run, const T* map, A* sums, T* samples) {
+void AddRun(const Points<A>& points, const Run<A>& run, const T* map, A* sums, Sampled<T>* samples) {
   const bool first = run.first_point == 0 && run.square == 0;
   const bool last = run.first_point + run.columns == points.per_query && run.square == points.sampler.squares() - 1;
   const Strides from = points.map().strides(), to = points.samples().strides();
@@ -18,7 +18,7 @@ void AddRun(const Points<A>& points, const Run<A>& run, const T* map, A* sums, T
     taps.ForEach(
         i, [&](int, int64_t offset, A weight) { total.AddScaled(slice.Load(map + offset, from.channel), weight); });
   };
-  if (std::is_same_v<T, float> && first && last && columns == 1) {  // most grids, where these tests would show
+  if (std::is_same_v<Sampled<T>, float> && first && last && columns == 1) {  // most grids, where these tests would show
     return ForEachSlice<T>(points, run.rows, [=](int64_t row, auto slice) {
       typename decltype(slice)::Values total = {};
       add(row, slice, total);
@@ -41,7 +41,7 @@ void Sample(const CpuThreads& threads, const SampleParams<T>& params) {
   using A = Wide<T>;
   const Points<A>& points = params.points;
   const Planes samples = points.samples();
-  if (points.per_query == 0) return void(memset(params.samples, 0, samples.Offset(points.batch) * sizeof(T)));
+  if (points.per_query == 0) return void(memset(params.samples, 0, samples.Offset(points.batch) * sizeof(Sampled<T>)));
 
   const QueryTasks tasks(points);
   threads.ParallelFor(tasks.count(), tasks.cost(), [&](int64_t begin, int64_t end) {
@@ -50,7 +50,7 @@ void Sample(const CpuThreads& threads, const SampleParams<T>& params) {
     for (int64_t number = begin; number < end; ++number) {
       const QueryTask task = tasks[number];
       const T* map = params.map[task.item] + points.HeadOffset(points.map(), task.head);
-      T* result = params.samples + samples.Offset(task.item) + points.HeadOffset(samples, task.head);
+      Sampled<T>* result = params.samples + samples.Offset(task.item) + points.HeadOffset(samples, task.head);
       run.ForEach(task, [&] {
         AddRun(points, run, map, sums.data() + int64_t{run.first_query - task.begin} * points.channels,
                result + int64_t{run.first_query} * samples.pixel_stride());
@@ -60,5 +60,6 @@ void Sample(const CpuThreads& threads, const SampleParams<T>& params) {
 }
 
 JO_INSTANTIATE_FOR_FLOATS(Sample, const CpuThreads&, SampleParams);
+template void Sample(const CpuThreads&, const SampleParams<uint8_t>&);
 
 }  // namespace jo::points

@@ -32,7 +32,7 @@ __global__ __launch_bounds__(kThreads) void SampleKernel(const __grid_constant__
   };
 
   const T* map = params.map[work.item] + points.HeadOffset(points.map(), work.head);
-  T* samples = params.samples + points.samples().Offset(work.item) + points.HeadOffset(points.samples(), work.head);
+  auto* samples = params.samples + points.samples().Offset(work.item) + points.HeadOffset(points.samples(), work.head);
   for (int slice = 0; slice < shape.slices(); ++slice) {
     const C channels = shape.Slice(slice, points.channels);
     const typename C::Reader reader(channels, map, points.map().strides());
@@ -76,5 +76,6 @@ void Sample(CudaStream stream, const SampleParams<T>& params) {
 }
 
 JO_INSTANTIATE_FOR_FLOATS(Sample, CudaStream, SampleParams);
+template void Sample(CudaStream, const SampleParams<uint8_t>&);
 
 }  // namespace jo::points

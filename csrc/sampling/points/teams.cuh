@@ -59,9 +59,14 @@ class TeamShape {
 
 // Calls `launch` with the TeamShape that suits these arrays.
 template <typename T, typename F>
-void WithTeamShape(const Points<Wide<T>>& points, const T* a, const T* b, const F& launch) {
+void WithTeamShape(const Points<Wide<T>>& points, const T* a, const Sampled<T>* b, const F& launch) {
   const Planes head = {1, 1, 1, points.channels, points.channels_first};
-  if (head.IsPacked(a) && head.IsPacked(b)) return launch(TeamShape<Packed<T>>(points.channels));
+  if constexpr (sizeof(T) == 1) {  // four bytes, which become a pack of floats
+    const bool whole = head.IsPacked(b) && Pack<T, 4>::IsAligned(a);
+    if (whole) return launch(TeamShape<Channels<T, 4, 4>>(points.channels));
+  } else if (head.IsPacked(a) && head.IsPacked(b)) {
+    return launch(TeamShape<Packed<T>>(points.channels));
+  }
   if (points.channels_first || points.channels <= Alone<T>::kCount) return launch(TeamShape<Alone<T>>(points.channels));
   launch(TeamShape<Single<T>>(points.channels));
 }

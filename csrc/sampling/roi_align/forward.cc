@@ -116,15 +116,15 @@ void RoiAlign(const CpuThreads& threads, const RoiAlignParams<T>& params) {
   const std::vector<int64_t> order = OrderByPlace(params.geometry);
   threads.ParallelFor(rows, CostOfRow(pooled), [&](int64_t begin, int64_t end) {
     Pooler<T> pooler;
-    std::vector<T> untransposed;
+    std::vector<Sampled<T>> untransposed;
     for (int64_t n = begin / pooled.height; n * pooled.height < end; ++n) {
       const int64_t index = order[n], top = n * pooled.height;
       const int item = index / pooled.count, roi = index % pooled.count;
       const Range mine = {int(Max(begin, top) - top), int(Min(end, top + pooled.height) - top)};
       const int64_t first_bin = mine.begin * pooled.width, bins = mine.size() * pooled.width, depth = pooled.channels;
-      T* const out = params.pooled + pooled.Offset(index) + first_bin * pooled.pixel_stride();
+      Sampled<T>* const out = params.pooled + pooled.Offset(index) + first_bin * pooled.pixel_stride();
       if (transposes) untransposed.resize(bins * depth);
-      T* const channels_last = transposes ? untransposed.data() : out;
+      Sampled<T>* const channels_last = transposes ? untransposed.data() : out;
       const RoiRegion<Wide<T>> region = params.geometry.RegionOf(item, roi);
       pooler.Run(params.geometry, region, params.maps.Image(params.geometry, item, region.level, region.image), mine,
                  [=](int64_t bin, int64_t channel, const auto& sums) {
@@ -165,6 +165,7 @@ void RoiAlignGradRois(const CpuThreads& threads, const RoiGradRoisParams<T>& par
 }
 
 JO_INSTANTIATE_FOR_FLOATS(RoiAlign, const CpuThreads&, RoiAlignParams);
+template void RoiAlign(const CpuThreads&, const RoiAlignParams<uint8_t>&);
 JO_INSTANTIATE_FOR_FLOATS(RoiAlignGradRois, const CpuThreads&, RoiGradRoisParams);
 
 }  // namespace jo

@@ -51,7 +51,7 @@ struct Block {
         pooler(plan, params.geometry, tile, shared, [&] { return params.geometry.RegionOf(item, roi); }) {}
 
   // The first channel of its first bin.
-  __device__ T* Out(const RoiAlignParams<T>& params) const {
+  __device__ Sampled<T>* Out(const RoiAlignParams<T>& params) const {
     const Planes& pooled = params.geometry.pooled;
     return params.pooled + pooled.Offset(int64_t{item} * pooled.count + roi) +
            int64_t{pooler.first_bin()} * pooled.pixel_stride();
@@ -74,7 +74,7 @@ __global__ __launch_bounds__(kMaxThreads, ResidentBlocks(kMaxThreads, kBlocksPer
   const Planes& pooled = params.geometry.pooled;
   const Block<C> block(params, plan, shared);
   const TilePooler<C>& pooler = block.pooler;
-  T* out = block.Out(params);
+  Sampled<T>* out = block.Out(params);
   for (int slice = block.part; slice < plan.slices; slice += plan.parts.value()) {
     const C channels = ChannelsOfThread<C>(plan, slice, pooled.channels);
     const typename C::Reader reader = pooler.ReaderOf(channels, params.geometry, params.maps, block.item);
@@ -172,6 +172,12 @@ void RoiAlign(CudaStream stream, const RoiAlignParams<T>& params) {
   if (map.channels_first || map.channels <= kWarpSize * FewChannels<T>::kCount)
     return LaunchPool<FewChannels<T>, false>(stream, params);
   LaunchPool<LooseChannels<T, true>, false>(stream, params);
+}
+
+// Bytes are images and masks, which have few channels.
+template <>
+void RoiAlign(CudaStream stream, const RoiAlignParams<uint8_t>& params) {
+  LaunchPool<FewChannels<uint8_t>, false>(stream, params);
 }
 
 JO_INSTANTIATE_FOR_FLOATS(RoiAlign, CudaStream, RoiAlignParams);

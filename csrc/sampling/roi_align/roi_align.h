@@ -1,5 +1,5 @@
 // roi_align, on one map or on a pyramid in which each roi reads the level that suits its size. Its weights are in
-// roi_axis.h. The tangent of an axis is [rois, 2]: the rates of each roi's two edges.
+// axis.h. The tangent of an axis is [rois, 2]: the rates of each roi's two edges.
 #pragma once
 
 #include "csrc/detection/boxes/box.h"
@@ -12,6 +12,13 @@ namespace jo {
 template <typename A>
 JO_HOST_DEVICE A ScaleOfLevel(int level) {
   return BitCast<float>((127 - level) << 23);
+}
+
+template <typename A>
+JO_HOST_DEVICE int LevelOfArea(A area, A second_level_area, int levels) {
+  int level = 0;
+  for (A least = second_level_area; level + 1 < levels && area >= least && area > 0; least *= 4) ++level;
+  return level;
 }
 
 template <typename A>
@@ -48,12 +55,7 @@ struct RoiList {
 
   JO_HOST_DEVICE int ImageOf(int roi) const { return image_index ? image_index[roi] : 0; }
 
-  JO_HOST_DEVICE int LevelOf(const Box<A>& box) const {
-    const A area = box.Area(0);
-    int level = 0;
-    for (A least = second_level_area; level + 1 < levels && area >= least && area > 0; least *= 4) ++level;
-    return level;
-  }
+  JO_HOST_DEVICE int LevelOf(const Box<A>& box) const { return LevelOfArea(box.Area(0), second_level_area, levels); }
 
   JO_HOST_DEVICE Box<A> Scaled(const Box<A>& box, int level) const {
     const A factor = scale * ScaleOfLevel<A>(level);
@@ -75,16 +77,19 @@ struct RoiList {
 
 // The number of levels is MAX_PYRAMID_LEVELS in jax_ops/sampling/roi_align/geometry.py.
 template <typename A>
-struct RoiGeometry : RegionGeometry<A, 8> {
-  using Region = RoiRegion<A>;
-
+struct PyramidGeometry : RegionGeometry<A, 8> {
   int sampling_ratio;
   bool aligned;
   Operand<A> second_level_area;  // [], with several levels: the least there, unscaled. Each next level's is 4 times it
+};
+
+template <typename A>
+struct RoiGeometry : PyramidGeometry<A> {
+  using Region = RoiRegion<A>;
 
   JO_HOST_DEVICE RoiList<A> ListOf(int item) const {
-    const A area = second_level_area ? *second_level_area[item] : A(0);
-    return {this->regions[item], this->image_index[item], *this->scale[item], area, this->levels, aligned};
+    const A area = this->second_level_area ? *this->second_level_area[item] : A(0);
+    return {this->regions[item], this->image_index[item], *this->scale[item], area, this->levels, this->aligned};
   }
 
   JO_HOST_DEVICE Region RegionOf(int item, int roi) const {
@@ -95,8 +100,8 @@ struct RoiGeometry : RegionGeometry<A, 8> {
     const Planes &map = this->maps[level], &bins = this->pooled;
     if (!IsUsable(box) || !this->HasImage(image) || map.pixels() == 0) return {};
 
-    Region region = {{box.y1, box.y2, bins.height, map.height, sampling_ratio, aligned},
-                     {box.x1, box.x2, bins.width, map.width, sampling_ratio, aligned},
+    Region region = {{box.y1, box.y2, bins.height, map.height, this->sampling_ratio, this->aligned},
+                     {box.x1, box.x2, bins.width, map.width, this->sampling_ratio, this->aligned},
                      level,
                      image};
     const auto move = [&](Axis axis, const Operand<A>& tangent) {

@@ -1,7 +1,8 @@
 """Overlap between boxes."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,27 +14,38 @@ from jax_ops.core.checks import Checks
 from jax_ops.core.jit import jit
 from jax_ops.core.primitive import Op, differentiate
 from jax_ops.detection.boxes import plain
+from jax_ops.detection.boxes.probiou import probiou
+from jax_ops.detection.boxes.rotated import overlap as rotated_overlap
 from jax_ops.detection.boxes.scaling import unit_scale
+from jax_ops.detection.boxes.smooth import larger, ratio, smaller
 
 _check = Checks("box_iou")
-_KINDS = ("iou", "giou", "diou", "ciou")  # in the order of the kernel's IouKind
+KINDS = ("iou", "giou", "diou", "ciou", "ioa", "probiou")  # in the order of the kernel's IouKind
 
 
 def box_iou(
-    a: ArrayLike, b: ArrayLike, *, kind: str = "iou", all_pairs: bool = True, pixel_offset: bool = False
+    a: ArrayLike,
+    b: ArrayLike,
+    *,
+    kind: str = "iou",
+    all_pairs: bool = True,
+    pixel_offset: bool = False,
+    rotated: bool = False,
 ) -> Array:
-    """Intersection over union, or its generalised, distance or complete form.
+    """Intersection over union, or another measure of how boxes overlap.
 
     An empty, inverted, NaN or infinite box has IoU 0 with everything, itself included, and where the IoU is 0 so is its
-    gradient. In the other kinds an inverted box covers no area but reaches as far as its corners, so it never scores
-    above 0, and a term whose divisor is 0 is 0. The all-pairs IoU is bit for bit what `nms` tests.
+    gradient. In GIoU, DIoU and CIoU an inverted box covers no area but reaches as far as its corners, so it never
+    scores above 0, and a term whose divisor is 0 is 0. The all-pairs IoU is bit for bit what `nms` tests.
 
     Args:
         a: `[..., N, 4]`, as `(x1, y1, x2, y2)`.
         b: `[..., M, 4]`. The batch axes of the two broadcast.
-        kind: `"iou"`, `"giou"`, `"diou"` or `"ciou"`. CIoU's weight `alpha` is a constant under differentiation.
+        kind: `"iou"`, or `"ioa"` for the intersection over the area of `a`. Upright boxes also have `"giou"`, `"diou"`
+            and `"ciou"`, whose weight `alpha` is a constant under differentiation. Rotated ones have `"probiou"`.
         all_pairs: If false, compares row with row, as a loss does. `M` and `N` must then broadcast.
         pixel_offset: Whether a box's width is `x2 - x1 + 1`.
+        rotated: Whether boxes are `(cx, cy, w, h, angle)`, in radians that turn +x towards +y.
 
     Returns:
         `[..., N, M]`, or `[..., N]` row by row; float64 if an input is, else float32.
@@ -42,44 +54,44 @@ def box_iou(
         >>> jo.box_iou(jnp.array([[0, 0, 4, 2]]), jnp.array([[0, 0, 2, 2], [4, 0, 6, 2]]))
         Array([[0.5, 0. ]], dtype=float32)
     """
+    rotated = _check.rotated(rotated, pixel_offset)
     return _box_iou(
         _check.array("a", a),
         _check.array("b", b),
-        kind=_check.choice("kind", kind, _KINDS),
+        kind=check_kind(_check, kind, rotated),
         all_pairs=_check.flag("all_pairs", all_pairs),
         pixel_offset=_check.flag("pixel_offset", pixel_offset),
+        rotated=rotated,
     )
 
 
-@jit(static_argnames=("kind", "all_pairs", "pixel_offset"))
-def _box_iou(a: Array, b: Array, *, kind: str, all_pairs: bool, pixel_offset: bool) -> Array:
+def check_kind(check: Checks, kind: object, rotated: bool, among: Sequence[str] = KINDS) -> str:
+    kind = check.choice("kind", kind, among)
+    suitable = [x for x in among if x not in (("giou", "diou", "ciou") if rotated else ("probiou",))]
+    if kind not in suitable:
+        boxes = "for rotated boxes" if rotated else "unless rotated is True"
+        check.fail(ValueError, "kind", f"be one of {', '.join(map(repr, suitable))} {boxes}", repr(kind))
+    return kind
+
+
+@jit(static_argnames=("kind", "all_pairs", "pixel_offset", "rotated"))
+def _box_iou(a: Array, b: Array, *, kind: str, all_pairs: bool, pixel_offset: bool, rotated: bool) -> Array:
     for name, boxes in (("a", a), ("b", b)):
-        _check.boxes(name, boxes, min_rank=2 if all_pairs else 1)
+        _check.boxes(name, boxes, min_rank=2 if all_pairs else 1, rotated=rotated)
     dtype = _check.float_dtype(a=a, b=b)
     if not all_pairs:
-        BatchShape(_check, a, 1).array("b", b, (4,), f"a {a.shape} row by row", adds_axes=True)
+        BatchShape(_check, a, 1).array("b", b, a.shape[-1:], f"a {a.shape} row by row", adds_axes=True)
         a, b = (jax.lax.broadcast_to_rank(x.astype(dtype), max(a.ndim, b.ndim)) for x in (a, b))
-        return _overlap(a, b, kind, pixel_offset)
+        return _overlap(a, b, kind, pixel_offset, rotated)
 
     BatchShape(_check, a, 2).array("b", b, b.shape[-2:], f"the batch axes of a {a.shape}", adds_axes=True)
     for name, boxes in (("a", a), ("b", b)):
         _check.count(f"the number of boxes in {name}", boxes.shape[-2])
-    return _box_iou_op(a.astype(dtype), b.astype(dtype), kind=kind, pixel_offset=pixel_offset)[0]
-
-
-def _ratio(top: Array, bottom: Array) -> Array:
-    """The quotient, or 0 with a zero gradient where `bottom` is 0."""
-    zero = bottom == 0
-    return jnp.where(zero, 0, top) / jnp.where(zero, 1, bottom)
-
-
-# jnp.maximum's derivative fails on an explicitly sharded operand beside a shared one. As there, a tie splits it.
-def _larger(p: Array, q: Array) -> Array:
-    return jnp.where(p > q, p, jnp.where(p < q, q, p / 2 + q / 2))
-
-
-def _smaller(p: Array, q: Array) -> Array:
-    return -_larger(-p, -q)
+    a, b = a.astype(dtype), b.astype(dtype)
+    options: Any = {"kind": kind, "pixel_offset": pixel_offset, "rotated": rotated}
+    if kind == "probiou":  # it has no kernel
+        return _all_pairs(*(jax.lax.broadcast_to_rank(x, max(a.ndim, b.ndim)) for x in (a, b)), **options)[0]
+    return _box_iou_op(a, b, **options)[0]
 
 
 class _Lengths(NamedTuple):
@@ -98,10 +110,10 @@ class _Lengths(NamedTuple):
 def _lengths(a: Array, b: Array, axis: int, offset: int) -> _Lengths:
     a1, a2, b1, b2 = (box[..., i] for box in (a, b) for i in (axis, axis + 2))
     side_a, side_b = a2 - a1 + offset, b2 - b1 + offset
-    shared = _smaller(a2, b2) - _larger(a1, b1) + offset
+    shared = smaller(a2, b2) - larger(a1, b1) + offset
     between_centres = (a1 + side_a / 2) - (b1 + side_b / 2)
     (a1, a2), (b1, b2) = _in_order(a1, a2, side_a, offset), _in_order(b1, b2, side_b, offset)
-    return _Lengths(side_a, side_b, shared, _larger(a2, b2) - _smaller(a1, b1) + offset, between_centres)
+    return _Lengths(side_a, side_b, shared, larger(a2, b2) - smaller(a1, b1) + offset, between_centres)
 
 
 def _in_order(start: Array, end: Array, side: Array, offset: int) -> tuple[Array, Array]:
@@ -117,15 +129,28 @@ def _shared_and_union(x: _Lengths, y: _Lengths) -> tuple[Array, Array]:
     return shared, (_area(x.a, y.a) + _area(x.b, y.b)) - shared
 
 
+def _covered(x: _Lengths, y: _Lengths) -> Array:
+    """The part of the first box that the second covers."""
+    overlapping = (x.shared > 0) & (y.shared > 0) & (x.a + x.b < math.inf) & (y.a + y.b < math.inf)
+    x, y = jax.tree.map(lambda length: jnp.where(overlapping, length, 0), (x, y))
+    x, y = x.times(unit_scale(x.a)), y.times(unit_scale(y.a))
+    return ratio(x.shared * y.shared, x.a * y.a)
+
+
 def _angle(width: Array, height: Array) -> Array:
     width, height = (jnp.where(side < 0, -side, side) for side in (width, height))
-    scale, point = unit_scale(_larger(width, height)), (width == 0) & (height == 0)
+    scale, point = unit_scale(larger(width, height)), (width == 0) & (height == 0)
     return jnp.arctan2(jnp.where(point, 0, width * scale), jnp.where(point, 1, height * scale))
 
 
-def _overlap(a: Array, b: Array, kind: str, pixel_offset: bool) -> Array:
+def _overlap(a: Array, b: Array, kind: str, pixel_offset: bool, rotated: bool) -> Array:
     """The formulas of the kernel's box_iou.h on boxes that broadcast, for XLA to fuse and JAX to differentiate."""
+    if rotated:
+        return probiou(a, b) if kind == "probiou" else rotated_overlap(a, b, kind)
     along_x, along_y = (_lengths(a, b, axis, int(pixel_offset)) for axis in (0, 1))
+
+    if kind == "ioa":
+        return _covered(along_x, along_y)
 
     # For a ratio of areas, each axis may have its own unit.
     x, y = (d.times(unit_scale(d.hull if kind == "giou" else d.a + d.b)) for d in (along_x, along_y))
@@ -133,23 +158,23 @@ def _overlap(a: Array, b: Array, kind: str, pixel_offset: bool) -> Array:
 
     # Pairs without overlap are replaced before their lengths meet, or their NaNs would reach the gradient.
     overlapping = (shared > 0) & (union < math.inf)
-    iou = _ratio(*_shared_and_union(*jax.tree.map(lambda length: jnp.where(overlapping, length, 0), (x, y))))
+    iou = ratio(*_shared_and_union(*jax.tree.map(lambda length: jnp.where(overlapping, length, 0), (x, y))))
     if kind == "iou":
         return iou
     if kind == "giou":
-        return iou - _ratio(x.hull * y.hull - union, x.hull * y.hull)
+        return iou - ratio(x.hull * y.hull - union, x.hull * y.hull)
 
-    scale = unit_scale(_larger(along_x.hull, along_y.hull))
+    scale = unit_scale(larger(along_x.hull, along_y.hull))
     x, y = along_x.times(scale), along_y.times(scale)
-    diou = iou - _ratio(x.between_centres**2 + y.between_centres**2, x.hull**2 + y.hull**2)
+    diou = iou - ratio(x.between_centres**2 + y.between_centres**2, x.hull**2 + y.hull**2)
     if kind == "diou":
         return diou
 
     v = 4 / math.pi**2 * (_angle(along_x.a, along_y.a) - _angle(along_x.b, along_y.b)) ** 2
-    return diou - jax.lax.stop_gradient(_ratio(v, 1 - iou + v)) * v
+    return diou - jax.lax.stop_gradient(ratio(v, 1 - iou + v)) * v
 
 
-def _all_pairs(a: Array, b: Array, *, kind: str, pixel_offset: bool, **_: object) -> list[Array]:
+def _all_pairs(a: Array, b: Array, *, kind: str, pixel_offset: bool, rotated: bool, **_: object) -> list[Array]:
     def as_the_kernel_sees(boxes: Array) -> Array:
         """The kernel, like nms, treats a box whose area overflows as infinite."""
         area = _area(*jnp.split(boxes[..., 2:] - boxes[..., :2] + int(pixel_offset), 2, axis=-1))
@@ -157,16 +182,16 @@ def _all_pairs(a: Array, b: Array, *, kind: str, pixel_offset: bool, **_: object
 
     # Under reverse mode the checkpoint saves the boxes, in place of a dozen N x M residuals.
     overlap = jax.checkpoint(
-        lambda a, b: _overlap(a[..., :, None, :], b[..., None, :, :], kind, pixel_offset), prevent_cse=False
+        lambda a, b: _overlap(a[..., :, None, :], b[..., None, :, :], kind, pixel_offset, rotated), prevent_cse=False
     )
-    return [overlap(as_the_kernel_sees(a), as_the_kernel_sees(b))]
+    return [overlap(a, b) if rotated else overlap(as_the_kernel_sees(a), as_the_kernel_sees(b))]
 
 
 _box_iou_op = Op(
     "box_iou",
     core_ranks=(2, 2),
     out_shapes=lambda a, b, **_: [ShapeDtypeStruct((a.shape[0], b.shape[0]), a.dtype)],
-    lower=lambda call, a, b, kind, pixel_offset, **_: call(a, b, kind=_KINDS.index(kind), pixel_offset=pixel_offset),
+    lower=lambda call, a, b, platform, kind, **options: call(a, b, kind=KINDS.index(kind), **options),
     plain=plain.box_iou,
     jvp=differentiate(_all_pairs),
 )

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_ops.core.rounding import multiply
+from jax_ops.detection.boxes import rotated_plain
 from jax_ops.detection.boxes.exact import positive_quotient
 
 Box = Sequence[Array]
@@ -46,9 +47,13 @@ def iou(a: Box, b: Box, offset: int) -> Array:
     return positive_quotient(*shared_and_union(a, b, offset))
 
 
-def box_iou(first: Array, second: Array, *, kind: str, pixel_offset: bool, **_: object) -> list[Array]:
+def box_iou(first: Array, second: Array, *, kind: str, pixel_offset: bool, rotated: bool, **_: object) -> list[Array]:
     """The plain form of box_iou.h. It overflows where the kernel does, unlike the formula that is differentiated."""
+    if rotated:
+        return [rotated_plain.box_iou(first, second, kind)]
     a, b, offset = corners(first[..., :, None, :]), corners(second[..., None, :, :]), int(pixel_offset)
+    if kind == "ioa":
+        return [positive_quotient(jnp.where(area(b, offset) < math.inf, shared_area(a, b, offset), 0), area(a, offset))]
     overlap = iou(a, b, offset)
     if kind == "iou":
         return [overlap]

@@ -19,7 +19,7 @@ class Detections:
     """Detected boxes, best score first. Rows from `count` on are padding: 0 in floats and -1 in integers.
 
     Attributes:
-        boxes: `[..., K, 4]`, float64 if an input is, else float32.
+        boxes: `[..., K, 4]`, or 5 columns if they are rotated; float64 if an input is, else float32.
         scores: `[..., K]`, of the same dtype.
         labels: int32 `[..., K]`, each box's place on the class axis.
         indices: int32 `[..., K]`, its place on the box axis, counted through the levels.
@@ -38,8 +38,8 @@ class Detections:
         return self.indices >= 0
 
 
-def result_shapes(dtype: np.dtype[Any], max_output: int) -> list[ShapeDtypeStruct]:
-    floats = [ShapeDtypeStruct(shape, dtype) for shape in ((max_output, 4), (max_output,))]
+def result_shapes(dtype: np.dtype[Any], max_output: int, columns: int = 4) -> list[ShapeDtypeStruct]:
+    floats = [ShapeDtypeStruct(shape, dtype) for shape in ((max_output, columns), (max_output,))]
     return floats + [ShapeDtypeStruct(shape, np.int32) for shape in ((max_output,), (max_output,), ())]
 
 
@@ -49,16 +49,26 @@ def binding(top_k: int | None, size: int) -> int:
 
 
 def scratch_bytes(
-    pairs: Sequence[int], dtype: np.dtype[Any], max_output: int, *, top_k_per_level: int = -1, top_k: int = -1
+    pairs: Sequence[int],
+    dtype: np.dtype[Any],
+    max_output: int,
+    *,
+    top_k_per_level: int = -1,
+    top_k: int = -1,
+    extra: int = 0,
 ) -> int:
-    """The scratch for an image whose levels have `pairs` scores. csrc/detection/heads/head_plan.h divides it up."""
+    """The scratch for an image whose levels have `pairs` scores. csrc/detection/heads/head_plan.h divides it up.
+
+    `extra` is the number of further floats that each candidate takes.
+    """
     total = sum(pairs)
     if top_k_per_level >= 0:
         candidates = sum(min(n, top_k_per_level) for n in pairs)
     else:
         wave = max(12 * max_output + 2048, total // 32)
         candidates = min(total, max_output + (wave if top_k < 0 else min(wave, top_k)))
-    return dtype.itemsize * (16 * candidates + total // 64 + sum(min(8 * n, 3072) + 64 for n in pairs)) + 1024
+    floats = (16 + extra) * candidates + total // 64 + sum(min(8 * n, 3072) + 64 for n in pairs)
+    return dtype.itemsize * floats + 1024
 
 
 def read_in_place(x: Array, dtype: np.dtype[Any]) -> Array:

@@ -4,14 +4,16 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike
 
 from jax_ops.core.batch_shape import BatchShape
 from jax_ops.core.batched import leaving_out
-from jax_ops.core.checks import Checks
+from jax_ops.core.checks import Checks, rotation_hint
 from jax_ops.core.jit import jit
 from jax_ops.core.primitive import Op
+from jax_ops.detection.boxes.plain import corners, sides
 from jax_ops.detection.heads import detections, plain
 from jax_ops.detection.heads.detections import Detections
 from jax_ops.detection.nms.take import take_repeatably
@@ -25,16 +27,19 @@ def multiclass_nms(
     iou_threshold: ArrayLike,
     *,
     max_output: int = 100,
+    max_output_per_class: int | None = None,
     score_threshold: ArrayLike | None = 0.05,
     pre_nms_top_k: int | None = None,
     pre_nms_top_k_per_class: int | None = None,
     valid: ArrayLike | None = None,
+    min_size: ArrayLike | None = None,
     background_class: int | None = None,
     best_class_only: bool = False,
     class_agnostic: bool = False,
     from_logits: bool = False,
     eta: ArrayLike = 1.0,
     pixel_offset: bool = False,
+    rotated: bool = False,
 ) -> Detections:
     """Turns a table of class scores into detections: thresholds, top-k and `nms` for each class, in one call.
 
@@ -45,19 +50,22 @@ def multiclass_nms(
     Args:
         boxes: `[..., N, 4]`, or `[..., N, C, 4]` with a box for each class, as `(x1, y1, x2, y2)`.
         scores: `[..., N, C]`.
-        iou_threshold: A box is dropped when its IoU with a kept box of its class exceeds this. Like `score_threshold`
-            and `eta`, it may be traced, and may have shape `[...]`.
+        iou_threshold: A box is dropped when its IoU with a kept box of its class exceeds this. Like `score_threshold`,
+            `min_size` and `eta`, it may be traced, and may have shape `[...]`.
         max_output: The static length `K` of the result.
+        max_output_per_class: Once a class has kept this many boxes, its others are skipped and suppress nothing.
         score_threshold: Only scores above this take part. `None` lets all.
         pre_nms_top_k: Only this many of the best scores take part, after the limit for each class.
         pre_nms_top_k_per_class: Only this many of each class's best scores take part.
         valid: bool `[..., N]`. Only boxes where it is true take part.
+        min_size: Only boxes whose sides are both at least this long take part.
         background_class: A class that takes no part. Labels still count it.
         best_class_only: Whether each box takes part with its best class alone.
         class_agnostic: Whether boxes of different classes suppress each other too.
         from_logits: Whether `scores` are logits. The threshold and the returned scores are then probabilities.
         eta: As in `nms`.
         pixel_offset: Whether a box's width is `x2 - x1 + 1`.
+        rotated: Whether boxes, given and returned, are `(cx, cy, w, h, angle)`, in radians that turn +x towards +y.
 
     Returns:
         `boxes` `[..., K, 4]`; `scores`, `labels` and `indices` `[..., K]`; and `count` `[...]`.
@@ -75,7 +83,9 @@ def multiclass_nms(
         _check.array("eta", eta),
         _check.optional("score_threshold", score_threshold),
         _check.optional("valid", valid),
+        _check.optional("min_size", min_size),
         max_output=_check.integer("max_output", max_output, minimum=0),
+        max_per_class=_check.limit("max_output_per_class", max_output_per_class),
         top_k=_check.limit("pre_nms_top_k", pre_nms_top_k),
         top_k_per_class=_check.limit("pre_nms_top_k_per_class", pre_nms_top_k_per_class),
         background_class=None if background_class is None else _check.integer("background_class", background_class),
@@ -83,13 +93,14 @@ def multiclass_nms(
         class_agnostic=_check.flag("class_agnostic", class_agnostic),
         from_logits=_check.flag("from_logits", from_logits),
         pixel_offset=_check.flag("pixel_offset", pixel_offset),
+        rotated=_check.rotated(rotated, pixel_offset),
     )
 
 
-_COUNTS = ("max_output", "top_k", "top_k_per_class", "background_class")
+_COUNTS = ("max_output", "max_per_class", "top_k", "top_k_per_class", "background_class")
 
 
-@jit(static_argnames=(*_COUNTS, "best_class_only", "class_agnostic", "from_logits", "pixel_offset"))
+@jit(static_argnames=(*_COUNTS, "best_class_only", "class_agnostic", "from_logits", "pixel_offset", "rotated"))
 def _multiclass_nms(
     boxes: Array,
     scores: Array,
@@ -97,7 +108,9 @@ def _multiclass_nms(
     eta: Array,
     score_threshold: Array | None,
     valid: Array | None,
+    min_size: Array | None,
     *,
+    max_per_class: int | None,
     top_k: int | None,
     top_k_per_class: int | None,
     background_class: int | None,
@@ -106,10 +119,12 @@ def _multiclass_nms(
     if scores.ndim < 2:
         _check.fail(ValueError, "scores", "have shape [..., N, C]", scores.shape, "For one score a box, use nms.")
     batch, (n, classes) = BatchShape(_check, scores, 2), map(_check.static, scores.shape[-2:])
-    cores = [(n, classes, 4), (n, 1, 4)] if boxes.ndim > scores.ndim else [(n, 4)]
+    columns = 5 if options["rotated"] else 4
+    cores = [(n, classes, columns), (n, 1, columns)] if boxes.ndim > scores.ndim else [(n, columns)]
     if not any(batch.includes(boxes, core) for core in cores):
-        forms = f"{(*batch.shape, n, 4)} or {(*batch.shape, n, classes, 4)}"
-        _check.fail(ValueError, "boxes", f"have shape {forms} to match scores {scores.shape}", boxes.shape)
+        forms = f"{(*batch.shape, n, columns)} or {(*batch.shape, n, classes, columns)}"
+        hint = rotation_hint(boxes, options["rotated"])
+        _check.fail(ValueError, "boxes", f"have shape {forms} to match scores {scores.shape}", boxes.shape, hint)
     _check.count("the number of scores in an image", n, classes)
     batch.mask("valid", valid, (n,), f"scores {scores.shape}")
     if background_class is not None and not 0 <= background_class < classes:
@@ -121,9 +136,18 @@ def _multiclass_nms(
         score_threshold = batch.scalar("score_threshold", score_threshold, dtype)[..., None]
 
     per_class = boxes.ndim > scores.ndim and boxes.shape[-2] != 1
+    boxes = boxes.reshape(*boxes.shape[: -len(cores[0])], n * (classes if per_class else 1), columns)
+    ranked = scores
+    if min_size is not None:
+        least = batch.scalar("min_size", min_size, dtype)
+        large = _is_large(jax.lax.broadcast_to_rank(boxes, scores.ndim).astype(dtype), least, options["pixel_offset"])
+        if per_class:
+            ranked = jnp.where(large.reshape(*large.shape[:-1], n, classes), scores, jnp.nan)
+        else:
+            valid = large if valid is None else large & jax.lax.broadcast_to_rank(valid, large.ndim)
     operands = (
-        scores,
-        boxes.reshape(*boxes.shape[: -len(cores[0])], n * (classes if per_class else 1), 4),
+        ranked,
+        boxes,
         batch.scalar("iou_threshold", iou_threshold, dtype),
         batch.scalar("eta", eta, dtype),
         score_threshold,
@@ -131,6 +155,7 @@ def _multiclass_nms(
     )
     found = _multiclass_op(
         *jax.lax.stop_gradient(operands),
+        max_per_class=detections.binding(max_per_class, n),
         top_k=detections.binding(top_k, n * classes),
         top_k_per_class=detections.binding(top_k_per_class, n),
         background_class=-1 if background_class is None else background_class,
@@ -142,7 +167,12 @@ def _multiclass_nms(
         rows = take(found.indices * classes + found.labels) if per_class else take_repeatably(take, found.indices)
         return rows, detections.take_scores([scores], found, options["from_logits"])
 
-    return detections.with_gradients(Detections(*found), gather, *operands[:2])
+    return detections.with_gradients(Detections(*found), gather, scores, boxes)
+
+
+def _is_large(boxes: Array, least: Array, pixel_offset: bool) -> Array:
+    width, height = jnp.unstack(boxes, axis=-1)[2:4] if boxes.shape[-1] == 5 else sides(corners(boxes), pixel_offset)
+    return jnp.minimum(width, height) >= jax.lax.broadcast_to_rank(least[..., None], width.ndim)
 
 
 def _workspace(
@@ -150,13 +180,14 @@ def _workspace(
 ) -> int:
     n, classes = scores.shape
     tables = 8 * classes * (options["top_k_per_class"] >= 0) + 12 * n * options["best_class_only"]
-    return int(tables + detections.scratch_bytes([n * classes], threshold.dtype, max_output, top_k=top_k))
+    extra = 4 * options["rotated"] + (options["max_per_class"] >= 0)
+    return int(tables + detections.scratch_bytes([n * classes], threshold.dtype, max_output, top_k=top_k, extra=extra))
 
 
 _multiclass_op = Op(
     "multiclass_nms",
     core_ranks=(2, 2, 0, 0, 1, 1),
-    out_shapes=lambda *cores, max_output, **_: detections.result_shapes(cores[2].dtype, max_output),
+    out_shapes=lambda *cores, max_output, **_: detections.result_shapes(cores[2].dtype, max_output, cores[1].shape[1]),
     workspace=_workspace,
     lower=leaving_out("max_output"),
     plain=plain.multiclass_nms,

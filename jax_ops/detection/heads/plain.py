@@ -4,6 +4,7 @@ A pair is a box and a class. Its number is `box * classes + class`, with boxes c
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +17,7 @@ from jax_ops.detection.boxes import exp_log
 from jax_ops.detection.boxes.plain import corners, sides
 from jax_ops.detection.heads.levels import MAX_LEVELS
 from jax_ops.detection.nms import rank
-from jax_ops.detection.nms.plain import iou_rule
+from jax_ops.detection.nms.plain import iou_rule, shapes_of
 from jax_ops.detection.nms.suppress import Rule, suppress, with_tile
 
 # Gives some pairs' boxes, the groups within which they suppress each other, and whether they are large enough.
@@ -34,10 +35,10 @@ class _Kept(NamedTuple):
     total: Array
 
     @classmethod
-    def none(cls, rule: Rule) -> "_Kept":
+    def none(cls, rule: Rule, columns: int = 4) -> "_Kept":
         size, dtype = rule.max_output, rule.threshold.dtype
         keys = rank.keys_of(jnp.full(size, jnp.nan, dtype))
-        return cls(keys, jnp.zeros(size, np.int32), jnp.zeros((size, 4), dtype), jnp.zeros((), np.int32))
+        return cls(keys, jnp.zeros(size, np.int32), jnp.zeros((size, columns), dtype), jnp.zeros((), np.int32))
 
     def results(self, classes: int, from_logits: bool) -> list[Array]:
         real, scores = self.keys != rank.dropped(self.keys), rank.scores_of(self.keys)
@@ -57,6 +58,7 @@ def multiclass_nms(
     *,
     top_k: int,
     top_k_per_class: int,
+    max_per_class: int,
     background_class: int,
     best_class_only: bool,
     class_agnostic: bool,
@@ -64,8 +66,10 @@ def multiclass_nms(
     **options: Any,
 ) -> list[Array]:
     (n, classes), rule = scores.shape, iou_rule(iou_threshold, eta, **options)
-    if 0 in (scores.size, top_k, top_k_per_class, rule.max_output):
-        return _Kept.none(rule).results(classes, from_logits=False)
+    if 0 in (scores.size, top_k, top_k_per_class, max_per_class, rule.max_output):
+        return _Kept.none(rule, boxes.shape[1]).results(classes, from_logits=False)
+    if max_per_class > 0:
+        rule = replace(rule, max_per_label=max_per_class, across_labels=class_agnostic)
 
     keys = rank.above(rank.keys_of(widen(scores, eta.dtype)), _least_score(score_threshold, from_logits))
     if valid is not None:
@@ -81,9 +85,9 @@ def multiclass_nms(
     def describe(pairs: Array) -> tuple[Array, Array | None, bool]:
         rows, labels = jnp.divmod(pairs, classes)
         found = rank.take(boxes, rows if len(boxes) == n else pairs)
-        return widen(found, eta.dtype), None if class_agnostic else labels, True
+        return widen(found, eta.dtype), None if class_agnostic and max_per_class < 0 else labels, True
 
-    return _keep_in_waves(keys.ravel(), top_k, describe, rule).results(classes, from_logits)
+    return _keep_in_waves(keys.ravel(), top_k, describe, rule, boxes.shape[1]).results(classes, from_logits)
 
 
 @with_tile
@@ -178,12 +182,12 @@ def _fit_to_image(boxes: Array, size: Array, scale: Array | None, offset: int) -
 def _keep(keys: Array, pairs: Array, describe: Describe, rule: Rule) -> _Kept:
     """Suppresses among pairs that come best first, with dropped ones anywhere."""
     boxes, groups, large_enough = describe(pairs)
-    places, total = suppress(corners(boxes), groups, (keys != rank.dropped(keys)) & large_enough, rule)
+    places, total = suppress(shapes_of(boxes), groups, (keys != rank.dropped(keys)) & large_enough, rule)
     keys, pairs, boxes = (rank.take(x, places) for x in (keys, pairs, boxes))
     return _Kept(rank.only(places >= 0, keys), pairs, boxes, total)
 
 
-def _keep_in_waves(keys: Array, top_k: int, describe: Describe, rule: Rule) -> _Kept:
+def _keep_in_waves(keys: Array, top_k: int, describe: Describe, rule: Rule, columns: int = 4) -> _Kept:
     """Takes the best pairs, up to `top_k` unless that is -1, a wave at a time until the result is full.
 
     A wave starts with the boxes kept so far, which are kept again, so suppression needs no memory of earlier waves.
@@ -207,7 +211,8 @@ def _keep_in_waves(keys: Array, top_k: int, describe: Describe, rule: Rule) -> _
         return kept, best[-1], pairs[-1], taken + size
 
     zero = jnp.zeros((), np.int32)
-    return lax.while_loop(goes_on, wave, (_Kept.none(rule), jnp.array(~rank.dropped(keys), keys.dtype), zero, zero))[0]
+    start = _Kept.none(rule, columns), jnp.array(~rank.dropped(keys), keys.dtype), zero, zero
+    return lax.while_loop(goes_on, wave, start)[0]
 
 
 def _ranks_after(keys: Array, places: Array, key: Array, place: Array) -> Array:

@@ -14,7 +14,7 @@ from jax_ops.detection.masks.operands import check_bitmaps
 _iou_check, _boxes_check = Checks("mask_iou"), Checks("masks_to_boxes")
 
 
-def mask_iou(a: ArrayLike, b: ArrayLike, *, all_pairs: bool = True) -> Array:
+def mask_iou(a: ArrayLike, b: ArrayLike, *, kind: str = "iou", all_pairs: bool = True) -> Array:
     """The intersection over union of masks, from exact counts of their pixels.
 
     It is 0 where both masks are empty, and a constant under `jax.grad`.
@@ -22,6 +22,7 @@ def mask_iou(a: ArrayLike, b: ArrayLike, *, all_pairs: bool = True) -> Array:
     Args:
         a: bool or uint8 `[..., N, H, W]`. Any value but 0 counts as 1.
         b: Likewise, `[..., M, H, W]`.
+        kind: `"iou"`, or `"ioa"` for the intersection over the area of `a`, which is COCO's rule if `b` is a crowd.
         all_pairs: If false, masks `[..., H, W]` are compared one to one, and their other axes broadcast.
 
     Returns:
@@ -33,11 +34,12 @@ def mask_iou(a: ArrayLike, b: ArrayLike, *, all_pairs: bool = True) -> Array:
         [[1.0, 0.5], [0.5, 1.0]]
     """
     check = _iou_check
-    return _mask_iou(check.array("a", a), check.array("b", b), all_pairs=check.flag("all_pairs", all_pairs))
+    kind, all_pairs = check.choice("kind", kind, ("iou", "ioa")), check.flag("all_pairs", all_pairs)
+    return _mask_iou(check.array("a", a), check.array("b", b), kind=kind, all_pairs=all_pairs)
 
 
-@jit(static_argnames="all_pairs")
-def _mask_iou(a: Array, b: Array, *, all_pairs: bool) -> Array:
+@jit(static_argnames=("kind", "all_pairs"))
+def _mask_iou(a: Array, b: Array, *, kind: str, all_pairs: bool) -> Array:
     check = _iou_check
     check_bitmaps(check, "a", a, *["N"] * all_pairs, "H", "W")
     check_bitmaps(check, "b", b, *["M"] * all_pairs, "H", "W")
@@ -51,7 +53,8 @@ def _mask_iou(a: Array, b: Array, *, all_pairs: bool) -> Array:
         shared, area_a, area_b = _shared_pixels(a, b), area_a[..., None], area_b[..., None, :]
     else:
         shared = (a & b).sum(-1, np.int32)
-    return positive_quotient(shared.astype(np.float32), (area_a - shared + area_b).astype(np.float32))
+    whole = area_a if kind == "ioa" else area_a - shared + area_b
+    return positive_quotient(shared.astype(np.float32), whole.astype(np.float32))
 
 
 def _shared_pixels(a: Array, b: Array) -> Array:

@@ -1,6 +1,5 @@
 """Pasting in plain JAX. The thresholded forms round as csrc/detection/masks/paste.h does, step for step."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -36,11 +35,12 @@ def _edges(boxes: Array) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     return (boxes[..., 1:2], boxes[..., 3:]), (boxes[..., :1], boxes[..., 2:3])
 
 
-def _pasted_axis(low: Array, high: Array, cells: int, pixels: int, divide: Callable[[Array, Array], Array]) -> _Samples:
-    """The map is the mask inside a border of zeros."""
+def _pasted_axis(low: Array, high: Array, cells: int, pixels: int, *, exact: bool) -> _Samples:
+    """The map is the mask inside a border of zeros. If `exact`, it rounds as the kernel does and has no derivative."""
 
     def position(offset: Array, length: Array) -> Array:
-        return multiply(divide(offset, length), jnp.asarray(cells, low.dtype)) + 0.5
+        count = jnp.asarray(cells, low.dtype)
+        return (multiply(divide(offset, length), count) if exact else offset / length * count) + 0.5
 
     offset, length = _centres(pixels, low) - low, high - low
     found = position(offset, length)
@@ -76,7 +76,7 @@ def paste(boxes: Array, masks: Array, threshold: Array, *, image_size: tuple[int
     if 0 in masks.shape:
         return [jnp.zeros((boxes.shape[0], *image_size), bool)]
     axes = zip(_edges(boxes), masks.shape[1:], image_size, strict=True)
-    rows, columns = (_pasted_axis(*edges, cells, pixels, divide) for edges, cells, pixels in axes)
+    rows, columns = (_pasted_axis(*edges, cells, pixels, exact=True) for edges, cells, pixels in axes)
     return [_resize(jnp.pad(masks.astype(boxes.dtype), ((0, 0), (1, 1), (1, 1))), rows, columns) >= threshold]
 
 
@@ -102,7 +102,7 @@ def pasted_values(boxes: Array, masks: Array, image_size: tuple[int, int]) -> Ar
     """
 
     def matrix(edges: tuple[Array, Array], cells: int, pixels: int) -> tuple[Array, Array]:
-        covered, cell, near, far = (x[..., None] for x in _pasted_axis(*edges, cells, pixels, jnp.divide))
+        covered, cell, near, far = (x[..., None] for x in _pasted_axis(*edges, cells, pixels, exact=False))
         distance = lax.broadcasted_iota(jnp.int32, (*[1] * boxes.ndim, cells), boxes.ndim) + 1 - cell
         return covered, jnp.where(distance == 0, near, jnp.where(distance == 1, far, 0))
 

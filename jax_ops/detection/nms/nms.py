@@ -1,5 +1,7 @@
 """Non-maximum suppression."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
@@ -13,7 +15,7 @@ from jax_ops.core.primitive import Op
 from jax_ops.core.results import result_class
 from jax_ops.detection.nms import plain
 
-_check = Checks("nms")
+_check, _matrix_check = Checks("nms"), Checks("nms_from_iou")
 
 
 @result_class
@@ -45,6 +47,7 @@ def nms(
     valid: ArrayLike | None = None,
     eta: ArrayLike = 1.0,
     pixel_offset: bool = False,
+    rotated: bool = False,
 ) -> Selection:
     """Keeps boxes best first, dropping each one that overlaps a kept box too much.
 
@@ -62,6 +65,7 @@ def nms(
         valid: bool `[..., N]`. Only boxes where it is true take part.
         eta: Below 1, each kept box multiplies its label's threshold by this, as long as that exceeds 0.5.
         pixel_offset: Whether a box's width is `x2 - x1 + 1`.
+        rotated: Whether boxes are `(cx, cy, w, h, angle)`, in radians that turn +x towards +y.
 
     Returns:
         `indices` `[..., K]`, padded with -1, and `count` `[...]`. Gather with `take_valid`.
@@ -81,54 +85,116 @@ def nms(
         _check.optional("valid", valid),
         max_output=None if max_output is None else _check.integer("max_output", max_output, minimum=0),
         pixel_offset=_check.flag("pixel_offset", pixel_offset),
+        rotated=_check.rotated(rotated, pixel_offset),
     )
 
 
-@jit(static_argnames=("max_output", "pixel_offset"))
-def _nms(
-    boxes: Array,
+def nms_from_iou(
+    iou: ArrayLike,
+    scores: ArrayLike,
+    iou_threshold: ArrayLike,
+    *,
+    max_output: int | None = None,
+    labels: ArrayLike | None = None,
+    score_threshold: ArrayLike | None = None,
+    valid: ArrayLike | None = None,
+) -> Selection:
+    """`nms` with overlaps that you have computed, such as those of masks, keypoints or boxes in 3D.
+
+    Args:
+        iou: `[..., N, N]`. A kept `i` drops a later `j` if `iou[i, j]` exceeds the threshold. It need not be symmetric,
+            its diagonal has no effect, and NaN drops nothing.
+        scores: `[..., N]`. Comparisons are in float64 if these or `iou` are, else in float32.
+        iou_threshold: Like `score_threshold`, it may be traced, and may have shape `[...]`.
+        max_output: The static length `K` of the result. `None` means `N`.
+        labels: Integers `[..., N]`. Only candidates with equal labels suppress each other.
+        score_threshold: Only candidates that score above this take part.
+        valid: bool `[..., N]`. Only candidates where it is true take part.
+
+    Returns:
+        `indices` `[..., K]`, padded with -1, and `count` `[...]`.
+
+    Examples:
+        >>> masks = jnp.array([[[1, 1, 1, 0]], [[1, 1, 1, 1]], [[0, 0, 0, 1]]], bool)
+        >>> jo.nms_from_iou(jo.mask_iou(masks, masks), jnp.array([0.8, 0.9, 0.7]), 0.5).indices
+        Array([ 1,  2, -1], dtype=int32)
+    """
+    check = _matrix_check
+    return _nms_from_iou(
+        check.array("iou", iou),
+        check.array("scores", scores),
+        check.array("iou_threshold", iou_threshold),
+        None,
+        check.optional("score_threshold", score_threshold),
+        None if labels is None else check.integers("labels", labels),
+        check.optional("valid", valid),
+        max_output=None if max_output is None else check.integer("max_output", max_output, minimum=0),
+    )
+
+
+@jit(static_argnames=("max_output", "pixel_offset", "rotated"))
+def _nms(boxes: Array, scores: Array, *rest: Any, rotated: bool, **options: Any) -> Selection:
+    _check.boxes("boxes", boxes, rotated=rotated)
+    _check.count("the number of boxes", boxes.shape[-2])
+    hint = "For a score per class, use multiclass_nms." * (scores.shape[:-1] == boxes.shape[:-1])
+    return _select(_check, _nms_op, "boxes", hint, boxes, scores, *rest, rotated=rotated, **options)
+
+
+@jit(static_argnames="max_output")
+def _nms_from_iou(iou: Array, *rest: Any, max_output: int | None) -> Selection:
+    if iou.ndim < 2 or iou.shape[-2] != iou.shape[-1]:
+        _matrix_check.fail(ValueError, "iou", "have shape [..., N, N]", iou.shape)
+    return _select(_matrix_check, _matrix_op, "iou", "", iou, *rest, max_output=max_output)
+
+
+def _select(
+    check: Checks,
+    op: Op,
+    name: str,
+    hint: str,
+    rows: Array,
     scores: Array,
     iou_threshold: Array,
-    eta: Array,
+    eta: Array | None,
     score_threshold: Array | None,
     labels: Array | None,
     valid: Array | None,
     *,
     max_output: int | None,
-    pixel_offset: bool,
+    **options: Any,
 ) -> Selection:
-    _check.boxes("boxes", boxes)
-    batch, n = BatchShape(_check, boxes, 2), boxes.shape[-2]
-    _check.count("the number of boxes", n)
-    per_class = scores.shape[:-1] == boxes.shape[:-1]
-    for name, x in (("scores", scores), ("labels", labels)):
-        if x is not None:
-            hint = "For a score per class, use multiclass_nms." if per_class else ""
-            batch.array(name, x, (n,), f"boxes {boxes.shape}", hint)
-    batch.mask("valid", valid, (n,), f"boxes {boxes.shape}")
-    dtype = _check.float_dtype(boxes=boxes, scores=scores)
+    """`rows` are the boxes or the overlaps, which the user knows as `name`. The hint is for a wrong shape of scores."""
+    batch, n, reason = BatchShape(check, rows, 2), rows.shape[-2], f"{name} {rows.shape}"
+    batch.array("scores", scores, (n,), reason, hint)
+    if labels is not None:
+        batch.array("labels", labels, (n,), reason, hint)
+    batch.mask("valid", valid, (n,), reason)
+    dtype = check.float_dtype(**{name: rows}, scores=scores)
     read_in_place = (jnp.float16, jnp.bfloat16) if dtype == np.float32 else ()
 
-    indices, count = _nms_op(
-        *(x if x.dtype in read_in_place else x.astype(dtype) for x in (boxes, scores)),
+    indices, count = op(
+        *(x if x.dtype in read_in_place else x.astype(dtype) for x in (rows, scores)),
         batch.scalar("iou_threshold", iou_threshold, dtype),
-        batch.scalar("eta", eta, dtype),
+        None if eta is None else batch.scalar("eta", eta, dtype),
         None if score_threshold is None else batch.scalar("score_threshold", score_threshold, dtype),
         # Unsigned labels wrap, which keeps them distinct.
         None if labels is None else labels.astype(jnp.int64 if labels.dtype.itemsize == 8 else jnp.int32),
         valid,
         max_output=n if max_output is None else max_output,
-        pixel_offset=pixel_offset,
+        **options,
     )
     return Selection(indices, count)
 
 
-_nms_op = Op(
-    "nms",
-    core_ranks=(2, 1, 0, 0, 0, 1, 1),
-    out_shapes=lambda *_, max_output, **__: [ShapeDtypeStruct((max_output,), np.int32), ShapeDtypeStruct((), np.int32)],
-    # Each box's two sort keys take up to 32 of these bytes; the GPU sizes its bit mask to the rest.
-    workspace=lambda boxes, *_, **__: 56 * boxes.shape[0] + 384,
-    lower=leaving_out("max_output"),
-    plain=plain.nms,
+_nms_op, _matrix_op = (
+    Op(
+        name,
+        core_ranks=(2, 1, 0, 0, 0, 1, 1),
+        out_shapes=lambda *_, max_output, **__: [ShapeDtypeStruct(shape, np.int32) for shape in ((max_output,), ())],
+        # Each box's two sort keys take up to 32 of these bytes; the GPU sizes its bit mask to the rest.
+        workspace=lambda rows, *_, **__: 56 * rows.shape[0] + 384,
+        lower=leaving_out("max_output"),
+        plain=form,
+    )
+    for name, form in (("nms", plain.nms), ("nms_from_iou", plain.nms_from_iou))
 )

@@ -1,7 +1,8 @@
 """Greedy suppression for the plain forms, by the rule of csrc/detection/nms/suppress.h.
 
 Strategy: rounds. Each settles the best `tile` candidates left among themselves, and the next first strikes out all that
-the newly kept ones suppress. While `eta` can still lower a threshold, boxes are kept one at a time instead.
+the newly kept ones suppress. While `eta` can still lower a threshold, or with a limit for each label, boxes are
+kept one at a time instead.
 Bound: candidates x tile pairs a round. A tile has a fixed largest size, so memory is linear.
 """
 
@@ -16,12 +17,10 @@ import numpy as np
 from jax import Array, lax
 
 from jax_ops.core.plain import Form, for_each_item
-from jax_ops.detection.boxes.exact import positive_quotient, quotient_exceeds
 from jax_ops.detection.nms.rank import take
 
-# The overlap of two shapes, as a numerator and a denominator. A shape is a list of numbers, such as a box's corners,
-# and each of those is an array that broadcasts against the other shape's.
-Overlap = Callable[[Sequence[Array], Sequence[Array]], tuple[Array, Array]]
+# A list of numbers, such as a box's corners. Each is an array that broadcasts against those of another shape.
+Shape = Sequence[Array]
 
 _LEAST_TILE, _MOST_TILE = 64, 1024
 _MOST_PAIRS = 1 << 25  # in the tiles of a whole batch
@@ -32,15 +31,19 @@ _SWEEPS = 4  # between two tests for the fixed point, each of which makes a GPU 
 class Rule:
     """A candidate is dropped when its overlap with a kept one of its label exceeds that label's threshold."""
 
-    overlap: Overlap
+    exceeds: Callable[[Shape, Shape, Array], Array]  # of the kept one, the other and a threshold
     threshold: Array
-    eta: Array
     max_output: int
     tile: int
+    # With these, boxes may have to be kept one at a time.
+    overlap: Callable[[Shape, Shape], Array] | None = None
+    eta: Array | float = 1
+    max_per_label: int | None = None  # at least 1
+    across_labels: bool = False  # whether labels count only for that limit
 
 
 class _Candidates(NamedTuple):
-    shape: Sequence[Array]
+    shape: Shape
     label: Array | None
     threshold: Array  # that of its label
 
@@ -74,7 +77,7 @@ def with_tile(form: Form) -> Form:
     return batched
 
 
-def suppress(shapes: Sequence[Array], labels: Array | None, live: Array, rule: Rule) -> tuple[Array, Array]:
+def suppress(shapes: Shape, labels: Array | None, live: Array, rule: Rule) -> tuple[Array, Array]:
     """The places of the kept candidates, padded with -1, and their number.
 
     The candidates come best first, and only those that are `live` take part. Neither they nor the result are empty.
@@ -85,32 +88,42 @@ def suppress(shapes: Sequence[Array], labels: Array | None, live: Array, rule: R
     # Without the barriers in this file, XLA would gather and decode a box again for each of its pairs.
     candidates = lax.optimization_barrier(_Candidates(shapes, labels, jnp.broadcast_to(rule.threshold, live.shape)))
     progress = _Progress(live, jnp.full(rule.max_output, -1, np.int32), jnp.zeros((), np.int32))
-    progress = _in_rounds(*_while_thresholds_fall(candidates, progress, rule), rule)
+    if rule.overlap is not None:
+        candidates, progress = _one_at_a_time(candidates, progress, rule)
+    if rule.max_per_label is None:
+        progress = _in_rounds(candidates, progress, rule)
     return progress.kept, jnp.minimum(progress.total, progress.kept.shape[0])
 
 
-def _while_thresholds_fall(candidates: _Candidates, progress: _Progress, rule: Rule) -> tuple[_Candidates, _Progress]:
+def _one_at_a_time(candidates: _Candidates, progress: _Progress, rule: Rule) -> tuple[_Candidates, _Progress]:
     """Keeps one box a step. A threshold never rises, so a candidate can be dropped as soon as it is over its own."""
-    State = tuple[_Progress, Array, Array]  # with each candidate's threshold, and its largest overlap with a kept rival
+    # With each candidate's threshold, its largest overlap with a kept rival, and how many its label has kept.
+    State = tuple[_Progress, Array, Array, Array]
     places = _places(progress.left)
 
     def goes_on(state: State) -> Array:
-        progress, threshold, _ = state
+        progress, threshold, *_ = state
+        if rule.max_per_label is not None:
+            return progress.unfinished()
         return (rule.eta < 1) & progress._replace(left=progress.left & (threshold > 0.5)).unfinished()
 
     def keep_best(state: State) -> State:
-        (left, kept, total), threshold, largest = state
+        assert rule.overlap is not None
+        (left, kept, total), threshold, largest, of_label = state
         place = lax.argmax(left, 0, np.int32)
         best = candidates.at(place)
-        rival = _are_rivals(candidates, best)
-        overlap = positive_quotient(*rule.overlap(candidates.shape, best.shape))
-        largest = jnp.where(rival, jnp.maximum(largest, overlap), largest)
-        threshold = jnp.where(rival & (threshold > 0.5), threshold * rule.eta, threshold)
+        alike = _are_alike(candidates, best)
+        rival = rule.across_labels or alike
+        largest = jnp.where(rival, jnp.maximum(largest, rule.overlap(best.shape, candidates.shape)), largest)
+        threshold = jnp.where(rival & (rule.eta < 1) & (threshold > 0.5), threshold * rule.eta, threshold)
         left &= (places > place) & ~(largest > threshold)
-        return _Progress(left, jnp.where(_places(kept) == total, place, kept), total + 1), threshold, largest
+        if rule.max_per_label is not None:
+            of_label += alike
+            left &= of_label < rule.max_per_label
+        return _Progress(left, jnp.where(_places(kept) == total, place, kept), total + 1), threshold, largest, of_label
 
-    start = progress, candidates.threshold, jnp.full_like(candidates.threshold, -jnp.inf)
-    progress, threshold, _ = lax.while_loop(goes_on, keep_best, start)
+    start = progress, candidates.threshold, jnp.full_like(candidates.threshold, -jnp.inf), jnp.zeros_like(places)
+    progress, threshold, *_ = lax.while_loop(goes_on, keep_best, start)
     return candidates._replace(threshold=threshold), progress
 
 
@@ -153,10 +166,10 @@ def _survivors(tile: _Candidates, live: Array, rule: Rule) -> Array:
 
 
 def _suppresses(kept: _Candidates, other: _Candidates, rule: Rule) -> Array:
-    return quotient_exceeds(*rule.overlap(other.shape, kept.shape), other.threshold) & _are_rivals(kept, other)
+    return rule.exceeds(kept.shape, other.shape, other.threshold) & _are_alike(kept, other)
 
 
-def _are_rivals(a: _Candidates, b: _Candidates) -> Array | bool:
+def _are_alike(a: _Candidates, b: _Candidates) -> Array | bool:
     return True if a.label is None else a.label == b.label
 
 

@@ -1,14 +1,67 @@
 """The arithmetic of csrc/detection/targets/alignment.h in `jax.numpy`, which takes the same steps."""
 
 import math
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from jax_ops.core.rounding import multiply, nearest_quotient, rounded, square_root
-from jax_ops.detection.boxes import exp_log, plain
+from jax_ops.detection.boxes import exp_log, plain, rotated_plain
+from jax_ops.detection.boxes.exact import positive_quotient
 from jax_ops.detection.boxes.normal import positive_normal
 from jax_ops.detection.boxes.plain import Box
+from jax_ops.detection.boxes.rotated_plain import RotatedBox
+from jax_ops.detection.nms.rank import keys_of
+
+
+class UprightTargets(NamedTuple):
+    """Ground truths or predictions, as csrc's `Target`. The fields of two broadcast."""
+
+    box: Box
+    angle: Array
+
+    @classmethod
+    def of(cls, boxes: Array) -> "UprightTargets":
+        return cls(plain.corners(boxes), aspect_angle(plain.corners(boxes)))
+
+    def is_real(self) -> Array:
+        width, height = plain.sides(self.box, 0)
+        return (width > 0) & (height > 0) & (width * height < math.inf)
+
+    def holds(self, x: Array, y: Array, least: Array) -> Array:
+        def between(at: Array, low: Array, high: Array) -> Array:
+            centre, short = low + (high - low) / 2, high - low < least
+            low, high = jnp.where(short, centre - least / 2, low), jnp.where(short, centre + least / 2, high)
+            # As keys, subnormal coordinates keep their order. Keys fall as coordinates rise.
+            return (keys_of(at) < keys_of(low)) & (keys_of(at) > keys_of(high))
+
+        return between(x, *self.box[::2]) & between(y, *self.box[1::2])
+
+    def overlap(self, other: "UprightTargets", kind: str) -> Array:
+        return positive_overlap(*self, *other, kind)
+
+
+class RotatedTargets(NamedTuple):
+    box: RotatedBox
+
+    @classmethod
+    def of(cls, boxes: Array) -> "RotatedTargets":
+        return cls(RotatedBox.of(boxes))
+
+    def is_real(self) -> Array:
+        return ~jnp.isnan(self.box.x)
+
+    def holds(self, x: Array, y: Array, least: Array) -> Array:
+        box, grown = self.box, jnp.minimum(least, rotated_plain.longest_side(least)) / 2
+        along, across = (jnp.where(half < least / 2, grown, half) for half in (box.half_width, box.half_height))
+        dx, dy = x - box.x, y - box.y
+        return (abs(box.direction.along(dx, dy)) <= along) & (abs(box.direction.across(dx, dy)) <= across)
+
+    def overlap(self, other: "RotatedTargets", kind: str) -> Array:
+        if kind == "iou":
+            return positive_normal(positive_quotient(*rotated_plain.shared_and_union(self.box, other.box)))
+        return _probiou(self.box, other.box)
 
 
 def aspect_angle(box: Box) -> Array:
@@ -40,6 +93,29 @@ def positive_overlap(a: Box, angle_a: Array, b: Box, angle_b: Array, kind: str) 
         v = multiply(multiply(angle_a - angle_b, angle_a - angle_b), 4 / (math.pi * math.pi))
         overlap = overlap - multiply(_ratio(v, rounded(1 - iou) + v), v)
     return jnp.where(iou > 0, positive_normal(overlap), 0)
+
+
+def _probiou(a: RotatedBox, b: RotatedBox) -> Array:
+    def square(x: Array) -> Array:
+        return multiply(x, x)
+
+    unit = _divide(jnp.ones_like(a.half_width), a.half_width + a.half_height)
+    lengths = b.x - a.x, b.y - a.y, a.half_width, a.half_height, b.half_width, b.half_height
+    dx, dy, wa, ha, wb, hb = (multiply(x, unit) for x in lengths)
+    from_a, from_b = (
+        square(h * box.direction.along(dx, dy)) + square(w * box.direction.across(dx, dy))
+        for box, w, h in ((a, wa, ha), (b, wb, hb))
+    )
+    c, s = a.direction.along(b.cos, b.sin), a.direction.across(b.cos, b.sin)
+    area_a, area_b = multiply(wa, ha), multiply(wb, hb)
+    shapes = square(c * (multiply(wa, hb) - multiply(ha, wb))) + square(s * (multiply(wa, wb) - multiply(ha, hb)))
+    base = multiply(multiply(area_a, area_b), 4)
+    total = base + (square(area_a - area_b) + shapes)
+    exponential = exp_log.exp(multiply(_divide(from_a + from_b, total), -0.75))
+    coefficient = jnp.minimum(
+        positive_normal(exponential * square_root(positive_normal(_divide(base, total)))), 1 - 1e-7
+    )
+    return positive_normal(_divide(coefficient, 1 + square_root(1 - coefficient)))
 
 
 def alignment(score: Array, overlap: Array, *, alpha: float, beta: float, from_logits: bool) -> Array:

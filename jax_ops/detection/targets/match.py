@@ -44,6 +44,7 @@ def match_boxes(
     negative_iou: ArrayLike = 0.4,
     keep_best: bool = True,
     pixel_offset: bool = False,
+    rotated: bool = False,
 ) -> Matches:
     """Gives each anchor or proposal the ground truth that it overlaps most, and labels it by that overlap.
 
@@ -61,6 +62,7 @@ def match_boxes(
         keep_best: Also makes positive each box within 1e-5 of the highest IoU that some ground truth has, if it
             overlaps that one at all. The box is still matched to the ground truth that it overlaps most.
         pixel_offset: Whether a box's width is `x2 - x1 + 1`.
+        rotated: Whether both kinds of box are `(cx, cy, w, h, angle)`, in radians that turn +x towards +y.
 
     Returns:
         `status`, `matched` and `iou`, each `[..., A]`. Gather labels with `take_valid(labels, matched)`.
@@ -79,10 +81,11 @@ def match_boxes(
         _check.optional("gt_valid", gt_valid),
         keep_best=_check.flag("keep_best", keep_best),
         pixel_offset=_check.flag("pixel_offset", pixel_offset),
+        rotated=_check.rotated(rotated, pixel_offset),
     )
 
 
-@jit(static_argnames=("keep_best", "pixel_offset"))
+@jit(static_argnames=("keep_best", "pixel_offset", "rotated"))
 def _match_boxes(
     boxes: Array,
     gt_boxes: Array,
@@ -92,15 +95,17 @@ def _match_boxes(
     gt_valid: Array | None,
     **options: Any,
 ) -> Matches:
-    batch = match_batch(_check, "boxes", boxes, gt_boxes, gt_valid=gt_valid)
+    batch = match_batch(_check, "boxes", boxes, gt_boxes, options["rotated"], gt_valid=gt_valid)
     batch.mask("valid", valid, boxes.shape[-2:-1], f"boxes {boxes.shape}")
     operands = match_operands(_check, batch, "boxes", boxes, gt_boxes, positive_iou, negative_iou)
     return Matches(*_match_op(*operands, valid, gt_valid, None, None, None, **options))
 
 
-def match_batch(check: Checks, name: str, boxes: Array, gt_boxes: Array, **gt_masks: Array | None) -> BatchShape:
-    check.boxes(name, boxes, "[A, 4] or [..., A, 4]")
-    check.boxes("gt_boxes", gt_boxes, "[..., G, 4]")
+def match_batch(
+    check: Checks, name: str, boxes: Array, gt_boxes: Array, rotated: bool | None = None, **gt_masks: Array | None
+) -> BatchShape:
+    check.boxes(name, boxes, "[A, 4] or [..., A, 4]", rotated=rotated)
+    check.boxes("gt_boxes", gt_boxes, "[..., G, 4]", rotated=rotated)
     batch, reason = BatchShape(check, gt_boxes, 2), f"gt_boxes {gt_boxes.shape}"
     batch.array(name, boxes, boxes.shape[-2:], reason, adds_axes=True)
     check.count(f"the number of {name}", boxes.shape[-2])
@@ -125,7 +130,8 @@ def match_operands(
 
 def match_scratch_bytes(boxes: ShapeDtypeStruct, gt_boxes: ShapeDtypeStruct, *_: Any, **__: Any) -> int:
     """The scratch for one image. `MatchScratch` in csrc/detection/targets/match.h divides it up."""
-    size: int = 21 * boxes.shape[0] // 4 + 64 * gt_boxes.shape[0] + 256
+    each, spare = (128, 272) if boxes.shape[1] == 5 else (64, 256)
+    size: int = 21 * boxes.shape[0] // 4 + each * gt_boxes.shape[0] + spare
     return size
 
 

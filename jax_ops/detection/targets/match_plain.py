@@ -19,6 +19,7 @@ from jax import Array, lax
 from jax_ops.core.axes import in_parts
 from jax_ops.core.plain import map_batch
 from jax_ops.core.rounding import to_bits
+from jax_ops.detection.boxes import rotated_plain
 from jax_ops.detection.boxes.exact import positive_quotient
 from jax_ops.detection.boxes.plain import Box, area, corners, shared_area
 
@@ -31,16 +32,21 @@ Quotient = Callable[[Array, Array], Array]
 
 
 class _Shapes(NamedTuple):
-    corners: Box
+    numbers: Box  # the corners, or a `RotatedBox`
     areas: Array
 
     @classmethod
     def of(cls, boxes: Array, offset: int) -> "_Shapes":
+        if boxes.shape[-1] == 5:
+            rotated = rotated_plain.RotatedBox.of(boxes)
+            return cls(rotated, rotated.area)
         return cls(corners(boxes), area(corners(boxes), offset))
 
 
 def _shared_and_union(a: _Shapes, b: _Shapes, offset: int) -> tuple[Array, Array]:
-    shared = shared_area(a.corners, b.corners, offset)
+    if isinstance(a.numbers, rotated_plain.RotatedBox):
+        return rotated_plain.shared_and_union(a.numbers, b.numbers)
+    shared = shared_area(a.numbers, b.numbers, offset)
     return shared, (a.areas + b.areas) - shared
 
 
@@ -84,7 +90,8 @@ def _meet(
     found = tuple(jnp.full(boxes.shape[0], x) for x in (dtype.type(0), np.int32(-1), dtype.type(np.inf)))
     if count == 0:
         return found
-    size = -(-count // -(-count // _GROUP)) if isinstance(count, int) else _GROUP
+    most = _GROUP if boxes.shape[1] == 4 else 1  # a rotated pair alone has about as much arithmetic
+    size = -(-count // -(-count // most)) if isinstance(count, int) else most
     padded = jnp.where(in_parts(is_truth, 0, size)[..., None], in_parts(truths, 0, size), jnp.nan)
     shapes, groups = lax.optimization_barrier([_Shapes.of(x, offset) for x in (boxes, padded)])
     numbers = lax.iota(np.int32, padded.shape[0] * size).reshape(padded.shape[:2])

@@ -8,16 +8,17 @@ from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike
 
 from jax_ops.core.batch_shape import BatchShape
-from jax_ops.core.checks import MAX_COUNT, Checks, as_int32
+from jax_ops.core.checks import MAX_COUNT, Checks, as_int32, rotation_hint
 from jax_ops.core.jit import jit
 from jax_ops.core.plain import for_each_item
 from jax_ops.core.primitive import Op
 from jax_ops.core.results import result_class
+from jax_ops.detection.boxes.iou import KINDS, check_kind
 from jax_ops.detection.heads.detections import read_in_place
 from jax_ops.detection.targets import task_aligned_plain
 
 _check = Checks("task_aligned_assign")
-_KINDS = ("iou", "giou", "diou", "ciou")  # in the order of the kernel's IouKind
+_KINDS = ("iou", "giou", "diou", "ciou", "probiou")
 _MAX_EXPONENT = 1000
 
 
@@ -48,10 +49,11 @@ def task_aligned_assign(
     top_k: int = 10,
     alpha: float = 0.5,
     beta: float = 6.0,
-    kind: str = "ciou",
+    kind: str | None = None,
     min_size: ArrayLike = 0.0,
     final_top_k: int | None = None,
     from_logits: bool = False,
+    rotated: bool = False,
 ) -> PointTargets:
     """Gives each ground truth the points inside it whose predictions fit it best, as YOLOv8 and its successors train.
 
@@ -70,11 +72,13 @@ def task_aligned_assign(
         top_k: The number of points that a ground truth claims.
         alpha: The score's exponent, a static number that is at least 0.
         beta: The overlap's exponent, likewise.
-        kind: The overlap, as in `box_iou`.
+        kind: The overlap, as in `box_iou`. `None` means `"ciou"`, or `"probiou"` for rotated boxes.
         min_size: To decide which points a ground truth holds, shorter sides grow to this about the centre. It may be
             traced, and may have shape `[...]`.
         final_top_k: If given, each ground truth keeps only this many of the points that it ends up with, by alignment.
         from_logits: Whether `scores` are logits.
+        rotated: Whether both kinds of box are `(cx, cy, w, h, angle)`, in radians that turn +x towards +y. A ground
+            truth then also holds the points on its outline.
 
     Returns:
         `matched`, `labels` and `scores`, each `[..., A]`. A score is the point's alignment, scaled so that the highest
@@ -87,7 +91,8 @@ def task_aligned_assign(
         >>> found.matched.tolist(), found.labels.tolist(), found.scores.tolist()
         ([-1, 0, -1], [-1, 1, -1], [0.0, 1.0, 0.0])
     """
-    final_top_k = _check.limit("final_top_k", final_top_k)
+    final_top_k, rotated = _check.limit("final_top_k", final_top_k), _check.rotated(rotated)
+    usual_kind = "probiou" if rotated else "ciou"
     return _task_aligned_assign(
         _check.array("scores", scores),
         _check.array("boxes", boxes),
@@ -100,8 +105,9 @@ def task_aligned_assign(
         final_top_k=-1 if final_top_k is None else min(final_top_k, MAX_COUNT),
         alpha=_exponent("alpha", alpha),
         beta=_exponent("beta", beta),
-        kind=_check.choice("kind", kind, _KINDS),
+        kind=check_kind(_check, usual_kind if kind is None else kind, rotated, _KINDS),
         from_logits=_check.flag("from_logits", from_logits),
+        rotated=rotated,
     )
 
 
@@ -113,7 +119,7 @@ def _exponent(name: str, value: Any) -> float:
     return float(number)
 
 
-@jit(static_argnames=("top_k", "final_top_k", "alpha", "beta", "kind", "from_logits"))
+@jit(static_argnames=("top_k", "final_top_k", "alpha", "beta", "kind", "from_logits", "rotated"))
 def _task_aligned_assign(
     scores: Array,
     boxes: Array,
@@ -126,14 +132,17 @@ def _task_aligned_assign(
 ) -> PointTargets:
     if scores.ndim < 2:
         _check.fail(ValueError, "scores", "have shape [..., A, C]", scores.shape)
-    _check.boxes("gt_boxes", gt_boxes, "[..., G, 4]")
+    _check.boxes("gt_boxes", gt_boxes, "[..., G, 4]", rotated=options["rotated"])
     batch, num_points, num_truths = BatchShape(_check, scores, 2), scores.shape[-2], gt_boxes.shape[-2]
+    columns = gt_boxes.shape[-1]
     _check.count("the number of scores in an image", *scores.shape[-2:])
     _check.count("the number of points", num_points)
     _check.count("the number of ground truths", num_truths)
-    batch.array("boxes", boxes, (num_points, 4), f"scores {scores.shape}")
+    batch.array(
+        "boxes", boxes, (num_points, columns), f"scores {scores.shape}", rotation_hint(boxes, options["rotated"])
+    )
     batch.array("points", points, (num_points, 2), f"scores {scores.shape}")
-    batch.array("gt_boxes", gt_boxes, (num_truths, 4), f"the batch axes of scores {scores.shape}")
+    batch.array("gt_boxes", gt_boxes, (num_truths, columns), f"the batch axes of scores {scores.shape}")
     batch.array("gt_labels", gt_labels, (num_truths,), f"gt_boxes {gt_boxes.shape}")
     batch.mask("gt_valid", gt_valid, (num_truths,), f"gt_boxes {gt_boxes.shape}")
     dtype = _check.float_dtype(scores=scores, boxes=boxes, points=points, gt_boxes=gt_boxes)
@@ -157,12 +166,13 @@ def _out_shapes(*cores: ShapeDtypeStruct, **_: Any) -> list[ShapeDtypeStruct]:
 def _scratch_bytes(*cores: ShapeDtypeStruct, **_: Any) -> int:
     """The scratch for one image. `TaskAlignedParams` in csrc/detection/targets/task_aligned.h divides it up."""
     points, gt_boxes = cores[2:4]
-    size: int = points.dtype.itemsize * (12 * gt_boxes.shape[0] + 9 * points.shape[0] // 8 + 4) + 32
+    each = 20 if gt_boxes.shape[1] == 5 else 12
+    size: int = points.dtype.itemsize * (each * gt_boxes.shape[0] + 9 * points.shape[0] // 8 + 4) + 32
     return size
 
 
 def _lower(call: Callable[..., Sequence[Array]], *operands: Any, platform: str, kind: str, **options: Any) -> Any:
-    return call(*operands, kind=_KINDS.index(kind), **options)
+    return call(*operands, kind=KINDS.index(kind), **options)
 
 
 _task_aligned_op = Op(

@@ -13,9 +13,8 @@ from jax import Array, lax
 
 from jax_ops.core.checks import Checks
 from jax_ops.core.rounding import divide
-from jax_ops.detection.boxes import plain
 from jax_ops.detection.nms import rank
-from jax_ops.detection.targets.alignment import alignment, aspect_angle, positive_overlap
+from jax_ops.detection.targets.alignment import RotatedTargets, UprightTargets, alignment
 
 _check = Checks("task_aligned_assign")
 _CHUNK = 32  # truths at a time
@@ -51,6 +50,7 @@ def assign(
     top_k: int,
     final_top_k: int,
     kind: str,
+    rotated: bool,
     **options: Any,
 ) -> list[Array]:
     (num_points, classes), num_truths, dtype = map(_check.static, scores.shape), gt_boxes.shape[0], points.dtype
@@ -58,24 +58,21 @@ def assign(
     if 0 in (num_points, classes, _check.static(num_truths), top_k):
         return [nothing.truth, nothing.truth, nothing.alignment]
 
-    truths, predictions = plain.corners(gt_boxes), plain.corners(boxes.astype(dtype))
-    width, height = plain.sides(truths, 0)
-    real = (gt_labels >= 0) & (gt_labels < classes) & (width > 0) & (height > 0) & (width * height < np.inf)
+    targets: Any = RotatedTargets if rotated else UprightTargets
+    truths, predictions = targets.of(gt_boxes), targets.of(boxes.astype(dtype))
+    real = (gt_labels >= 0) & (gt_labels < classes) & truths.is_real()
     real = real if gt_valid is None else real & gt_valid
     count, chunk = real.sum(dtype=np.int32), min(_CHUNK, num_truths)
     order = rank.sort((~real).astype(np.int32))[1]
-    # As keys, subnormal coordinates keep their order. Keys fall as coordinates rise.
-    regions, (x, y) = rank.keys_of(_grown(gt_boxes, min_size)), plain.corners(rank.keys_of(points))
-    truth_angles, angles, by_class = aspect_angle(truths), aspect_angle(predictions), scores.T
+    (x, y), by_class = jnp.unstack(points, axis=-1), scores.T
     indices = jnp.arange(num_points, dtype=np.int32)
 
     def meet(state: _State) -> _State:
         places = state.done + jnp.arange(chunk, dtype=np.int32)
         chosen = rank.take(order, places)
-        x1, y1, x2, y2 = plain.corners(rank.take(regions, chosen)[:, None])
-        inside = (places < count)[:, None] & (x < x1) & (x > x2) & (y < y1) & (y > y2)
-        truth, angle = plain.corners(rank.take(gt_boxes, chosen)[:, None]), rank.take(truth_angles, chosen)[:, None]
-        overlap = jnp.where(inside, positive_overlap(truth, angle, predictions, angles, kind), 0)
+        some = jax.tree.map(lambda field: rank.take(field, chosen)[:, None], truths)
+        inside = (places < count)[:, None] & some.holds(x, y, min_size)
+        overlap = jnp.where(inside, some.overlap(predictions, kind), 0)
         aligned = alignment(rank.take(by_class, rank.take(gt_labels, chosen)).astype(dtype), overlap, **options)
         overlap, aligned = lax.optimization_barrier((overlap, aligned))  # or each reader would compute them again
 
@@ -103,12 +100,6 @@ def assign(
         pairs = pairs.where(_ranks(pairs) < final_top_k, nothing)
     labels = jnp.where(pairs.truth < 0, -1, rank.take(gt_labels, pairs.truth))
     return [pairs.truth, labels, _normalized(pairs, num_truths)]
-
-
-def _grown(boxes: Array, min_size: Array) -> Array:
-    low, high = boxes[:, :2], boxes[:, 2:]
-    centre, short = low + (high - low) / 2, high - low < min_size
-    return jnp.hstack([jnp.where(short, centre - min_size / 2, low), jnp.where(short, centre + min_size / 2, high)])
 
 
 def _ranks(pairs: _Pairs) -> Array:

@@ -99,7 +99,8 @@ class _QuadGeometry(Geometry):
     def tangent_shape(self) -> tuple[int, ...]:
         return self.output_size
 
-    def tangents(self, regions: Array, scale: Array, regions_dot: Array | None, scale_dot: Array | None) -> Any:
+    def tangents(self, terms: Terms, levels: int, regions_dot: Array | None, scale_dot: Array | None) -> Any:
+        regions, scale = terms["regions"], terms["scale"]
         # The kernel says how many columns each quad spans, since a second rounding might differ. It needs no pixels.
         fixed: Terms = jax.lax.stop_gradient({"regions": regions, "scale": scale})
         columns = _primitives.pool(fixed | {"map": [jnp.zeros((1, 0, 0, 0), regions.dtype)]}, self, described=True)[3]

@@ -10,7 +10,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_ops.core.rounding import divide, rounded, square_root
-from jax_ops.sampling.taps import MapSizes, Placement, Taps, Walk, bilinear, has_image, is_usable, walk_table
+from jax_ops.sampling.taps import (
+    MapSizes,
+    Placement,
+    Taps,
+    Walk,
+    bilinear,
+    every_pair,
+    has_image,
+    is_usable,
+    walk_table,
+)
 
 
 def place_quads(
@@ -38,7 +48,8 @@ def place_quads(
         pixels = jnp.stack([pixel, jnp.clip(extent[i] - 1, 0, pixel + 1)], -1)
         return walk_table(Taps(pixels, jnp.stack([near, far], -1)[None]), 2)
 
-    return Placement(jnp.zeros(real.shape, jnp.int32), walk("y"), walk("x"), extra_results=(mask, matrix, columns))
+    fold = every_pair(walk("y"), walk("x"))
+    return Placement(jnp.zeros(real.shape, jnp.int32), fold, extra_results=(mask, matrix, columns))
 
 
 def _cross(u: Array, v: Array) -> Array:

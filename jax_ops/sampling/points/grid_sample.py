@@ -13,6 +13,7 @@ from jax_ops.sampling.operands import LAYOUTS
 from jax_ops.sampling.points.operands import as_map, as_numbers, check_rank, check_sizes, with_core
 from jax_ops.sampling.points.primitives import sample
 from jax_ops.sampling.points.sampler import COORDINATES, PADDINGS, Sampler
+from jax_ops.sampling.taps import BYTES
 
 _check = Checks("grid_sample")
 
@@ -34,7 +35,8 @@ def grid_sample(
     every gradient is repeatable bit for bit. On a whole pixel, the slope is that of the cell to the right or below.
 
     Args:
-        features: `[..., H, W, C]`; float16, bfloat16, float32 or float64. Integers and bools become float32.
+        features: `[..., H, W, C]`; float16, bfloat16, float32 or float64. Integers and bools give float32, and
+            bool and uint8 are read in place.
         grid: `[..., *points, 2]`, as `(x, y)`. It starts with as many batch axes as the features have, and on either
             side one of size 1 is shared. Any number of axes of points may follow. Coordinates and sums are float64 if
             the features are, else float32. Keep the grid in float32, since 16 bits cannot place a point on a large map.
@@ -72,7 +74,8 @@ def _grid_sample(features: Array, grid: Array, *, sampler: Sampler) -> Array:
         reason = f", starting with the batch axes of features {features.shape}" * (rank > 0)
         _check.fail(ValueError, "grid", f"have shape [..., *points, 2]{reason}", grid.shape)
     BatchShape(_check, features, 3).array("grid", grid, grid.shape[rank:], f"features {features.shape}")
-    features = jnp.expand_dims(as_map(_check, "features", features), -4 if sampler.channels_first else -2)
+    features = features if features.dtype in BYTES else as_map(_check, "features", features)
+    features = jnp.expand_dims(features, -4 if sampler.channels_first else -2)
     height, width, _, channels = sampler.map_sizes(features.shape)
     check_sizes(_check, (height, width), height * width, 1, channels)
 

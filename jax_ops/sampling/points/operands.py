@@ -17,7 +17,7 @@ def as_map(check: Checks, name: str, x: Array) -> Array:
     """An image or a mask is sampled as its numbers in float32."""
     if jnp.issubdtype(x.dtype, jnp.integer) or x.dtype == bool:
         return x.astype(np.float32)
-    library.check_dtype("sample_points", name, x.dtype, " Integers and bools are taken too.", caller=check.op)
+    library.check_dtype("sample_points_grad_map", name, x.dtype, " Integers and bools are taken too.", caller=check.op)
     return x.astype(x.dtype)  # no longer weak
 
 

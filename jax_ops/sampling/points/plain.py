@@ -11,6 +11,7 @@ from jax import Array
 from jax_ops.core import library
 from jax_ops.core.plain import Summed, for_each_item, map_batch
 from jax_ops.sampling.points.sampler import Sampler
+from jax_ops.sampling.taps import sampled_dtype
 
 _HUGE = 1e30  # finite after scaling
 _FARTHEST_REFLECTED = 2**20
@@ -119,7 +120,7 @@ def sample(features: Array, coordinates: Array, weights: Array | None, *, sample
     wide = library.computed_in(features.dtype)
     taps = _Taps(coordinates.astype(wide), sampler.map_sizes(features.shape)[:2], sampler)
     samples = (_read(features, taps.pixel, sampler) * taps.weights(weights)[..., None]).sum((2, 3, 4))
-    return [(jnp.moveaxis(samples, 0, -1) if sampler.channels_first else samples).astype(features.dtype)]
+    return [(jnp.moveaxis(samples, 0, -1) if sampler.channels_first else samples).astype(sampled_dtype(features.dtype))]
 
 
 @for_each_item

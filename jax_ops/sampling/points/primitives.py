@@ -25,6 +25,7 @@ from jax_ops.core.primitive import Linear, Op, Tangent
 from jax_ops.core.stand_in import with_derivatives_of
 from jax_ops.sampling.points import plain
 from jax_ops.sampling.points.sampler import Sampler
+from jax_ops.sampling.taps import BYTES, sampled_dtype
 
 _SORT_SCRATCH = 2**17  # CUB's, for a sort so small that the rest of the scratch has no room for it
 
@@ -33,12 +34,12 @@ def sample(features: Array, coordinates: Array, weights: Array | None, sampler: 
     """The weighted sum of each query's points, on checked operands."""
     operands = features, coordinates, weights
     every = compat.varying_axes(*jax.tree.leaves(operands))
-    if features.dtype.itemsize >= 4 or compat.varying_axes(features) == every:
+    if features.dtype not in BYTES and (features.dtype.itemsize >= 4 or compat.varying_axes(features) == every):
         return _sample(*operands, sampler=sampler)[0]
 
     def in_float32(features: Array, *points: Array | None) -> list[Array]:
-        """Otherwise `shard_map` would add up 16-bit gradients of a map that its devices share."""
-        return [_sample(features.astype(np.float32), *points, sampler=sampler)[0].astype(features.dtype)]
+        """The gradients' kernels take no bytes, and `shard_map` would add up a shared map's gradients in 16 bits."""
+        return [_sample(features.astype(np.float32), *points, sampler=sampler)[0].astype(sampled_dtype(features.dtype))]
 
     return with_derivatives_of(in_float32, _sample(*jax.lax.stop_gradient(operands), sampler=sampler), *operands)[0]
 
@@ -90,7 +91,7 @@ def _weights_cotangent(like: Linear, features: Array, samples: Array, coordinate
 def _sample_shapes(features: Any, coordinates: Any, *_: Any, sampler: Sampler) -> list[ShapeDtypeStruct]:
     queries, (heads, channels) = coordinates.shape[0], sampler.map_sizes(features.shape)[2:]
     shape = (heads, channels, queries) if sampler.channels_first else (queries, heads, channels)
-    return [ShapeDtypeStruct(shape, features.dtype)]
+    return [ShapeDtypeStruct(shape, sampled_dtype(features.dtype))]
 
 
 def _sample_jvp(operands: Sequence[Any], tangents: Sequence[Any], *, sampler: Sampler, summed: Summed) -> list[Any]:

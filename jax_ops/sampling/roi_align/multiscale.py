@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jax_ops.core.checks import Checks
 from jax_ops.core.jit import jit
-from jax_ops.sampling.roi_align.geometry import MAX_PYRAMID_LEVELS, RoiGeometry, primitives
+from jax_ops.sampling.roi_align.geometry import MAX_PYRAMID_LEVELS, RoiGeometry
 
 _check = Checks("multiscale_roi_align")
 
@@ -27,6 +27,7 @@ def multiscale_roi_align(
     canonical_level: int = 4,
     image_index: ArrayLike | None = None,
     layout: str = "NHWC",
+    rotated: bool = False,
 ) -> Array:
     """`roi_align` on the level of a pyramid that suits each roi's size, in one launch.
 
@@ -46,6 +47,7 @@ def multiscale_roi_align(
         canonical_level: That level, as the exponent of its stride.
         image_index: Integers `[..., R]` that give each roi its image, with levels `[..., B, H, W, C]`.
         layout: `"NHWC"`, or `"NCHW"` to put the channels before the two spatial axes in features and result.
+        rotated: Whether rois are `(cx, cy, w, h, angle)`, in radians that turn +x towards +y. The grid turns with them.
 
     Returns:
         `[..., R, h, w, C]`, with the dtype of the features.
@@ -72,7 +74,7 @@ def multiscale_roi_align(
         None if image_index is None else _check.integers("image_index", image_index),
         scale=scale,
         area_factor=4.0 ** (steps - 1e-6),
-        geometry=RoiGeometry.of(_check, output_size, sampling_ratio, aligned, layout),
+        geometry=RoiGeometry.of(_check, output_size, sampling_ratio, aligned, layout, rotated),
     )
 
 
@@ -103,4 +105,4 @@ def _multiscale_roi_align(
     levels = {f"features[{i}]": x for i, x in enumerate(features)}
     batch, terms = geometry.terms(_check, levels, rois, jnp.asarray(scale), image_index)
     size = batch.scalar("canonical_size", canonical_size, terms["regions"].dtype)
-    return primitives.pool(terms | {"second_level_area": size * size * area_factor}, geometry)[0]
+    return geometry.pool(terms | {"second_level_area": size * size * area_factor})

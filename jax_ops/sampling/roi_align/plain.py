@@ -10,7 +10,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_ops.core.rounding import divide, rounded
-from jax_ops.sampling.taps import MapSizes, Placement, Taps, Walk, bilinear, has_image, is_usable, of_level, walk_table
+from jax_ops.sampling.taps import (
+    MapSizes,
+    Placement,
+    Taps,
+    Walk,
+    bilinear,
+    every_pair,
+    has_image,
+    is_usable,
+    of_level,
+    walk_table,
+)
 
 _STEP = 4  # taps of an axis that one pass over the pooled array takes
 _FEW_SAMPLES = 8  # up to this sampling ratio, a table holds every sample's two taps
@@ -23,8 +34,8 @@ def place_rois(
     terms: dict[str, Any], sizes: MapSizes, target: str, output_size: tuple[int, int], ratio: int, aligned: bool
 ) -> Placement:
     rois, dtype = terms["regions"], terms["regions"].dtype
-    level = _levels(rois, terms["second_level_area"], len(sizes))
-    level_scale = of_level(level, [0.5**i for i in range(len(sizes))], dtype)
+    area = (rois[..., 2] - rois[..., 0]) * (rois[..., 3] - rois[..., 1])
+    level, level_scale = choose_levels(area, terms["second_level_area"], len(sizes))
     boxes = rounded(rois * (terms["scale"][..., None] * level_scale)[..., None])
     height, width = (of_level(level, [size[i] for size in sizes]) for i in (1, 2))
     real = is_usable(boxes).all(-1) & has_image(terms["image_index"], sizes) & (height > 0) & (width > 0)
@@ -37,15 +48,17 @@ def place_rois(
 
     rows = _Axis(y1, y2, rates("y"), real, height, output_size[0], ratio, aligned).walk(other_axis=-2)
     columns = _Axis(x1, x2, rates("x"), real, width, output_size[1], ratio, aligned).walk(other_axis=-3)
-    return Placement(level, rows, columns, weight_sets=2 if target in ("x", "y") else 1)
+    return Placement(level, every_pair(rows, columns), weight_sets=2 if target in ("x", "y") else 1)
 
 
-def _levels(rois: Array, second_level_area: Array | None, levels: int) -> Array:
-    if second_level_area is None or levels == 1:
-        return jnp.zeros(rois.shape[:-1], jnp.int32)
-    area = (rois[..., 2:3] - rois[..., :1]) * (rois[..., 3:] - rois[..., 1:2])
-    least = second_level_area[..., None, None] * jnp.array([4.0**i for i in range(levels - 1)], rois.dtype)
-    return ((area >= least) & (area > 0)).sum(-1, jnp.int32)
+def choose_levels(area: Array, second_level_area: Array | None, levels: int) -> tuple[Array, Array]:
+    """Each roi's level, and the scale of that against the first."""
+    level, scale = jnp.zeros_like(area, jnp.int32), jnp.ones_like(area)
+    for i in range(0 if second_level_area is None else levels - 1):
+        assert second_level_area is not None
+        higher = (area >= second_level_area[..., None] * 4.0**i) & (area > 0)
+        level, scale = jnp.where(higher, i + 1, level), jnp.where(higher, 0.5 ** (i + 1), scale)
+    return level, scale
 
 
 class _Axis:

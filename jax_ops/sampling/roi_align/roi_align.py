@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 
 from jax_ops.core.checks import Checks
 from jax_ops.core.jit import jit
-from jax_ops.sampling.roi_align.geometry import RoiGeometry, primitives
+from jax_ops.sampling.roi_align.geometry import RoiGeometry
 
 _check = Checks("roi_align")
 
@@ -22,6 +22,7 @@ def roi_align(
     aligned: bool = True,
     image_index: ArrayLike | None = None,
     layout: str = "NHWC",
+    rotated: bool = False,
 ) -> Array:
     """Cuts each region into a grid of bins, and averages bilinear samples of the features in each bin.
 
@@ -34,7 +35,8 @@ def roi_align(
     it is sampled like any box, so mask those rows.
 
     Args:
-        features: `[..., H, W, C]`; float16, bfloat16, float32 or float64. Integers and bools become float32.
+        features: `[..., H, W, C]`; float16, bfloat16, float32 or float64. Integers and bools give float32, and
+            bool and uint8 are read in place.
         rois: `[..., R, 4]`, as `(x1, y1, x2, y2)`. Coordinates and sums are float64 if the features are, else float32.
         output_size: The grid `(h, w)`, or one number for both.
         spatial_scale: Multiplies the rois to give pixels of the map, such as `1 / 16`. It may be traced, and may have
@@ -44,6 +46,7 @@ def roi_align(
             pixel wide, which is torchvision's default.
         image_index: Integers `[..., R]` that give each roi its image, with features `[..., B, H, W, C]`.
         layout: `"NHWC"`, or `"NCHW"` to put the channels before the two spatial axes in features and result.
+        rotated: Whether rois are `(cx, cy, w, h, angle)`, in radians that turn +x towards +y. The grid turns with them.
 
     Returns:
         `[..., R, h, w, C]`, with the dtype of the features.
@@ -59,7 +62,7 @@ def roi_align(
         _check.array("rois", rois),
         _check.array("spatial_scale", spatial_scale),
         None if image_index is None else _check.integers("image_index", image_index),
-        geometry=RoiGeometry.of(_check, output_size, sampling_ratio, aligned, layout),
+        geometry=RoiGeometry.of(_check, output_size, sampling_ratio, aligned, layout, rotated),
     )
 
 
@@ -68,4 +71,4 @@ def _roi_align(
     features: Array, rois: Array, scale: Array, image_index: Array | None, *, geometry: RoiGeometry
 ) -> Array:
     _, terms = geometry.terms(_check, {"features": features}, rois, scale, image_index)
-    return primitives.pool(terms, geometry)[0]
+    return geometry.pool(terms)

@@ -7,6 +7,8 @@ import math
 
 import numpy as np
 
+from tests.detection.boxes import rotated_oracle
+
 MAX_LOG_SCALE = math.log(1000 / 16)
 
 
@@ -21,6 +23,8 @@ def _term(top, bottom):
 @np.errstate(all="ignore")
 def overlap(a, b, kind="iou", pixel_offset=False, alpha=None):
     """Boxes that broadcast against each other. `alpha` overrides CIoU's weight; kind "alpha" returns it."""
+    if a.shape[-1] == 5:
+        return rotated_oracle.overlap(a, b, kind).astype(a.dtype)
     o = a.dtype.type(pixel_offset)
     (wa, ha), (wb, hb) = _size(a, o), _size(b, o)
     iw = np.maximum(np.minimum(a[..., 2], b[..., 2]) - np.maximum(a[..., 0], b[..., 0]) + o, 0)
@@ -29,6 +33,8 @@ def overlap(a, b, kind="iou", pixel_offset=False, alpha=None):
     iou = np.where(iw * ih / union > 0, iw * ih / union, 0)
     if kind == "iou":
         return iou
+    if kind == "ioa":
+        return np.where((iw * ih / (wa * ha) > 0) & (wb * hb < np.inf), iw * ih / (wa * ha), 0)
     wc, hc = (
         np.ptp(np.broadcast_arrays(a[..., i], a[..., i + 2] + o, b[..., i], b[..., i + 2] + o), axis=0) for i in (0, 1)
     )

@@ -28,9 +28,9 @@ def rank(scores, threshold=None, from_logits=False):
     return passing[np.argsort(-scores[passing], stable=True)]
 
 
-def _greedy(boxes, groups, iou_threshold, eta, max_output, pixel_offset):
+def _greedy(boxes, groups, iou_threshold, eta, max_output, pixel_offset, classes=None, most=None):
     """As the oracle of `nms` on ranked boxes, but with one array operation for each kept box, not each candidate."""
-    if iou_threshold == np.inf and eta == 1:
+    if iou_threshold == np.inf and eta == 1 and most is None:
         return list(range(len(boxes)))[:max_output]
     real, kept, thresholds = boxes.dtype.type, [], {}
     worst = np.full(len(boxes), -np.inf, real)  # the largest IoU with a kept box of the same group
@@ -39,7 +39,7 @@ def _greedy(boxes, groups, iou_threshold, eta, max_output, pixel_offset):
         if len(kept) == max_output:
             break
         t = thresholds.get(group, start)
-        if not worst[i] > t:
+        if not worst[i] > t and (most is None or (classes[kept] == classes[i]).sum() < most):
             kept.append(i)
             rivals = i + np.flatnonzero(groups[i:] == group)
             worst[rivals] = np.maximum(worst[rivals], overlap(boxes[rivals], boxes[i], pixel_offset=pixel_offset))
@@ -77,10 +77,13 @@ def multiclass_nms(
     iou_threshold,
     *,
     max_output=100,
+    max_output_per_class=None,
     score_threshold=0.05,
     pre_nms_top_k=None,
     pre_nms_top_k_per_class=None,
     valid=None,
+    min_size=None,
+    rotated=False,
     background_class=None,
     best_class_only=False,
     class_agnostic=False,
@@ -93,6 +96,9 @@ def multiclass_nms(
     pairs = rank(scores, score_threshold, from_logits)  # a box's best pair passes if any of its pairs does
     if valid is not None:
         pairs = pairs[valid[pairs // classes]]
+    if min_size is not None:
+        sides = boxes[..., 2:4] if rotated else boxes[..., 2:] - boxes[..., :2] + real(pixel_offset)
+        pairs = pairs[(sides >= real(min_size)).all(-1).ravel()[pairs if boxes.ndim == 3 else pairs // classes]]
     if background_class is not None:
         pairs = pairs[pairs % classes != background_class]
     if best_class_only:
@@ -101,7 +107,9 @@ def multiclass_nms(
         pairs = pairs[_first_of_each(pairs % classes, pre_nms_top_k_per_class)]
     n, c = np.divmod(pairs[:pre_nms_top_k], classes)
     boxes = boxes[n, c] if boxes.ndim == 3 else boxes[n]
-    kept = _greedy(boxes, 0 * c if class_agnostic else c, iou_threshold, eta, max_output, pixel_offset)
+    kept = _greedy(
+        boxes, 0 * c if class_agnostic else c, iou_threshold, eta, max_output, pixel_offset, c, max_output_per_class
+    )
     return _detections(boxes, scores[n, c], c, n, kept, max_output, from_logits)
 
 

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ops as jo
-from tests.inputs import clustered_boxes, normal, spoil
+from tests.inputs import clustered_boxes, normal, spoil, turned
 
 
 def _crowded_head(rng, batch, sizes, classes, dtype):
@@ -32,3 +32,7 @@ def heads(rng, chosen):
         limits = {"pre_nms_top_k": 1500, "pre_nms_top_k_per_class": 250, "eta": 0.9}
         for options in [limits, {"valid": valid, "background_class": 2}, {"valid": valid, "best_class_only": True}]:
             yield (dtype, *options), jo.multiclass_nms(boxes, scores, 0.6, **options)
+        for n, agnostic in (4801, False), (4801, True), (20, False):
+            some, capped = boxes[:, :n], {"max_output_per_class": 2, "class_agnostic": agnostic}
+            found = [jo.multiclass_nms(turned(rng, some), scores[:, :n], 0.6, rotated=True, **x) for x in ({}, capped)]
+            yield (dtype, n, "rotated or capped"), (found, jo.multiclass_nms(some, scores[:, :n], 0.6, **capped))

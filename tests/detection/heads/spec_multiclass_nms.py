@@ -4,7 +4,7 @@ import jax_ops as jo
 from tests.detection.heads.inputs import SCORES
 from tests.detection.heads.paths import heads
 from tests.detection.inputs import BOXES
-from tests.inputs import clustered_boxes, normal, normal16, scalar
+from tests.inputs import clustered_boxes, normal, normal16, rotated_clusters, scalar
 from tests.op_spec import Case, Large, Limit, OpSpec, WholeNumbers
 
 SPEC = OpSpec(
@@ -31,6 +31,13 @@ SPEC = OpSpec(
             ),
             lambda rng, n: (clustered_boxes(rng, n, 4), normal(rng, n, 4), rng.random(n) < 0.9, scalar(rng, 0.1, 0.5)),
         ),
+        Case(
+            "rotated",
+            lambda boxes, scores, least: jo.multiclass_nms(
+                boxes, scores, 0.6, max_output=6, max_output_per_class=2, min_size=least, rotated=True
+            ),
+            lambda rng, n: (rotated_clusters(rng, n, 3), normal(rng, n, 3), scalar(rng, 5, 15)),
+        ),
     ],
     paths=[heads],
     large=[
@@ -48,8 +55,8 @@ SPEC = OpSpec(
         )
     ],
     whole_numbers=WholeNumbers(
-        {"boxes": BOXES, "scores": SCORES, "iou_threshold": 0, "eta": 1, "score_threshold": 0},
+        {"boxes": BOXES, "scores": SCORES, "iou_threshold": 0, "eta": 1, "score_threshold": 0, "min_size": 1},
         sizes={"max_output": 3},
-        counts={"pre_nms_top_k": 3, "pre_nms_top_k_per_class": 3},
+        counts={"pre_nms_top_k": 3, "pre_nms_top_k_per_class": 3, "max_output_per_class": 3},
     ),
 )

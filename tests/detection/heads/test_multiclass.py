@@ -10,7 +10,7 @@ from tests.detection.heads import inputs as heads
 from tests.detection.heads.inputs import BATCHES, PATTERNS, TYPES, combinations, crowd, name_of, patterned
 from tests.detection.heads.oracle import rank
 from tests.detection.nms import oracle as nms_oracle
-from tests.inputs import assert_same, clustered_boxes, f32, normal
+from tests.inputs import assert_same, clustered_boxes, f32, normal, rotated_clusters
 
 nan, inf = np.nan, np.inf
 APART = f32([[20 * i, 0, 20 * i + 10, 10] for i in range(3)])
@@ -257,3 +257,51 @@ def test_sweeping_a_threshold_does_not_recompile(rng):
 def test_bad_arguments(change, error, message):
     with pytest.raises(error, match=f"^multiclass_nms: {message}"):
         jo.multiclass_nms(**{"boxes": np.zeros((3, 4)), "scores": np.zeros((3, 2)), "iou_threshold": 0.5} | change)
+
+
+def test_a_limit_for_each_class_counts_survivors(device):
+    boxes, scores = APART[[0, 0, 1]], [[0.9], [0.8], [0.7]]
+    assert kept(boxes, scores, max_output_per_class=2) == [(0, 0), (2, 0)]
+    assert kept(boxes, scores, pre_nms_top_k_per_class=2) == [(0, 0)]
+    assert kept(boxes, scores, max_output_per_class=0) == []
+
+
+def test_a_box_over_its_class_limit_suppresses_nothing(device):
+    found = kept(APART[[0, 1, 1]], [[0.9, 0], [0.8, 0], [0, 0.7]], max_output_per_class=1, class_agnostic=True)
+    assert found == [(0, 0), (2, 1)]
+
+
+@pytest.mark.parametrize("class_agnostic", [False, True])
+@pytest.mark.parametrize(("batch", "n", "most"), [(2, 40, 3), (300, 20, 1), (1, 3000, 25)])
+def test_a_limit_for_each_class_matches_a_plain_loop(device, implementation, rng, class_agnostic, batch, n, most):
+    """One class has all the best scores, so the others' boxes come in later waves."""
+    boxes, scores = clustered_boxes(rng, batch, n), normal(rng, batch, n, 3) + f32([9, 0, 0])
+    for threshold, eta in (0.4, 1.0), (0.9, 0.95), (-1.0, 1.0):
+        check(
+            boxes, scores, threshold, eta=eta, max_output=60, max_output_per_class=most, class_agnostic=class_agnostic
+        )
+
+
+@pytest.mark.parametrize("box_per_class", [False, True])
+def test_small_boxes_take_no_part(device, rng, box_per_class):
+    boxes = clustered_boxes(rng, 2, 120).reshape(2, 30, 4, 4).round()
+    boxes[:, :3], boxes[:, 3:6, :, 2] = 0, nan
+    boxes, scores = boxes if box_per_class else boxes[:, :, 0], normal(rng, 2, 30, 4)
+    check(boxes, scores, min_size=0.01)
+    check(boxes, scores, min_size=40, pixel_offset=True, pre_nms_top_k=9, valid=rng.random((2, 30)) < 0.8)
+    check(boxes, scores, min_size=40, best_class_only=True)
+
+
+@pytest.mark.parametrize(
+    ("batch", "n", "dtype", "options"),
+    [
+        (2, 40, np.float32, {"min_size": 25, "max_output_per_class": 4}),
+        (300, 12, np.float16, {"class_agnostic": True}),
+        (1, 700, np.float64, {"max_output": 30}),
+    ],
+)
+def test_rotated_boxes_match_a_plain_loop(device, rng, x64, batch, n, dtype, options):
+    boxes, scores = rotated_clusters(rng, batch, 3 * n).astype(dtype).reshape(batch, n, 3, 5), normal(rng, batch, n, 3)
+    boxes[..., 4] += 20  # it comes back as it was given
+    for given in boxes, boxes[:, :, 0]:
+        check(given, scores, 0.4, rotated=True, **options)

@@ -65,3 +65,12 @@ def test_errors_name_the_cause():
         jo.mask_iou(masks, masks.mT)
     with pytest.raises(ValueError, match=r"^masks_to_boxes: masks must have shape \[\.\.\., H, W\], got \(4,\)"):
         jo.masks_to_boxes(masks[0, 0])
+
+
+def test_intersection_over_area(device, rng):
+    a, b = rng.random((2, 3, 5, 7)) < 0.5
+    a[0] = False
+    expected = (a[:, None] & b).sum((2, 3)).astype(np.float32) / np.maximum(a.sum((1, 2)), 1).astype(np.float32)[
+        :, None
+    ]
+    np.testing.assert_array_equal(jo.mask_iou(a, b, kind="ioa"), expected)

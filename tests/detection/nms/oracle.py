@@ -17,8 +17,10 @@ def nms(
     valid=None,
     eta=1.0,
     pixel_offset=False,
+    rotated=False,
 ):
     """The padded indices, as a list."""
+    assert boxes.shape[1] == 4 + rotated
     real, n = boxes.dtype.type, len(boxes)
     size = n if max_output is None else max_output
     takes_part = ~np.isnan(scores) if score_threshold is None else scores > real(score_threshold)

@@ -5,7 +5,7 @@ import numpy as np
 
 import jax_ops as jo
 from tests.detection.inputs import BOXES
-from tests.inputs import clustered_boxes, normal, normal16, scalar, spoil
+from tests.inputs import clustered_boxes, normal, normal16, rotated_clusters, scalar, spoil
 from tests.op_spec import Case, Large, Limit, OpSpec, WholeNumbers
 
 
@@ -16,6 +16,8 @@ def paths(rng, chosen):
             boxes, scores = spoil(rng, clustered_boxes(rng, batch, n), 0.02), spoil(rng, normal(rng, batch, n))
             options = {"max_output": size, "eta": eta, "labels": rng.integers(2, size=(batch, n))}
             yield (dtype, eta, batch, n), jo.nms(boxes.astype(dtype), scores, 0.7, **options)
+            boxes = spoil(rng, rotated_clusters(rng, batch, n), 0.02).astype(dtype)
+            yield (dtype, eta, batch, n, "rotated"), jo.nms(boxes, scores, 0.7, rotated=True, **options)
     boxes, scores = clustered_boxes(rng, 2, 301, dtype=np.float16), normal(rng, 2, 301, dtype=jnp.bfloat16)
     yield "16 bits", jo.nms(boxes, scores, 0.5)
     boxes = clustered_boxes(rng, 16_500, per_object=5000, dtype=float)
@@ -52,6 +54,12 @@ SPEC = OpSpec(
                 scalar(rng, -1, 2),
                 scalar(rng, 0.7, 1.1),
             ),
+            differentiable=False,
+        ),
+        Case(
+            "rotated",
+            lambda boxes, scores: jo.nms(boxes, scores, 0.5, rotated=True),
+            lambda rng, n: (rotated_clusters(rng, n), normal(rng, n)),
             differentiable=False,
         ),
     ],

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 import jax_ops as jo
-from tests.inputs import anchor_grid, ground_truth, spoil, unaligned
+from tests.inputs import anchor_grid, ground_truth, spoil, turned, unaligned
 
 
 def matching(rng, chosen):
@@ -19,6 +19,8 @@ def matching(rng, chosen):
         gt_valid, is_crowd = rng.random((batch, objects)) < 0.8, rng.random((batch, objects)) < 0.2
         options = {"valid": rng.random((batch, n)) < 0.8, "gt_valid": gt_valid, "keep_best": False}
         found = [jo.match_boxes(anchors, gt_boxes), jo.match_boxes(shuffled, gt_boxes, **options)]
+        with np.errstate(all="ignore"):
+            found.append(jo.match_boxes(turned(rng, shuffled), turned(rng, gt_boxes), gt_valid=gt_valid, rotated=True))
         options = {"gt_valid": gt_valid, "is_crowd": is_crowd, "straddle_threshold": 0.0, "pixel_offset": True}
         found += [
             jo.rpn_target_assign(anchors, gt_boxes, (400, 400), key=None, num_samples=16),

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.inputs import f32
+from tests.inputs import f32, turned
 
 EXTENT = 100
 
@@ -20,6 +20,11 @@ def point_scene(rng, n, truths, classes=3, sides=(10, 80)):
     boxes = np.tile(points, 2) + rng.uniform(*sides, (n, 4)) / 2 * [-1, -1, 1, 1]
     labels = rng.integers(max(classes, 1), size=truths, dtype=np.int32)
     return f32(rng.random((n, classes))), f32(boxes), points, f32(np.hstack([centre - half, centre + half])), labels
+
+
+def turned_scene(rng, scene):
+    with np.errstate(all="ignore"):
+        return [turned(rng, x) if i in (1, 3) else x for i, x in enumerate(scene)]
 
 
 def stacked(scenes):

@@ -5,7 +5,7 @@ import numpy as np
 
 import jax_ops as jo
 from tests.detection.inputs import BOXES
-from tests.detection.targets.point_scenes import point_scene, stacked
+from tests.detection.targets.point_scenes import point_scene, stacked, turned_scene
 from tests.inputs import spoil
 from tests.op_spec import Case, Large, Limit, OpSpec, WholeNumbers
 
@@ -20,6 +20,10 @@ def assigning(rng, chosen):
             args = [*(x.astype(dtype) for x in floats), labels]
         calls = {}, options | {"gt_valid": rng.random((batch, truths)) < 0.8}
         yield (dtype, batch, n, truths), [jo.task_aligned_assign(*args, **x) for x in calls]
+        rotated = [
+            jo.task_aligned_assign(*turned_scene(rng, args), **x, rotated=True) for x in ({}, options | {"kind": "iou"})
+        ]
+        yield (dtype, batch, n, truths, "rotated"), rotated
 
 
 def with_sizes(points, classes, truths):
@@ -35,7 +39,13 @@ SPEC = OpSpec(
             lambda *args: jo.task_aligned_assign(*args[:5], gt_valid=args[5], top_k=3, final_top_k=2),
             lambda rng, n: (*point_scene(rng, n, 4, sides=(60, 120)), rng.random(4) < 0.8),
             differentiable=False,
-        )
+        ),
+        Case(
+            "rotated",
+            lambda *args: jo.task_aligned_assign(*args, top_k=3, rotated=True),
+            lambda rng, n: turned_scene(rng, point_scene(rng, n, 4, sides=(60, 120))),
+            differentiable=False,
+        ),
     ],
     paths=[assigning],
     large=[

@@ -20,7 +20,10 @@ def check(*args, tolerance=2e-5, **options):
     for i in range(len(args[0])):
         own = {name: x[i] if isinstance(x, np.ndarray) else x for name, x in options.items()}
         expected = oracle.assign(*(x[i] for x in args), **own)
-        assert_close({name: x[i] for name, x in vars(got).items()}, expected, tolerance)
+        assert_same((got.matched[i], got.labels[i]), (expected["matched"], expected["labels"]))
+        # An overlap near 0 is a difference of float32s, so it is off by one rounding of 1 however small it is.
+        error = max(tolerance * expected["scores"].max(initial=0), 8 * np.finfo(got.scores.dtype).eps)
+        np.testing.assert_allclose(got.scores[i], expected["scores"], rtol=0, atol=error)
     return got
 
 

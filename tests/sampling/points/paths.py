@@ -41,6 +41,9 @@ def grids(rng, chosen):
     ]
     for dtype, setting in itertools.product(chosen(*FLOATS), settings):
         yield (dtype, setting), _grid(rng, dtype, **setting)
+    for channels in 1, 3, 7, 140:
+        image = rng.integers(256, size=(5, 6, channels), dtype="uint8")
+        yield ("bytes", channels), jo.grid_sample(image, spoil(rng, rng.uniform(-1.2, 1.2, (70, 2)).astype("float32")))
 
 
 def _attention(rng, dtype, sizes, counts, queries, channels, **options):

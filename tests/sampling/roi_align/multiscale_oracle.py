@@ -8,7 +8,7 @@ from tests.sampling.roi_align import oracle as roi
 
 
 def level_of(box, spatial_scales, canonical_size=224, canonical_level=4):
-    x1, y1, x2, y2 = map(float, box)
+    x1, y1, x2, y2 = map(float, box if len(box) == 4 else (0, 0, *box[2:4]))
     area = (x2 - x1) * (y2 - y1)
     if not area > 0:
         return 0

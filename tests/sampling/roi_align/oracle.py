@@ -18,12 +18,32 @@ def _points(low, high, bins, size, sampling_ratio, aligned):
     return result, n
 
 
-def _taps(shape, rois, output_size, spatial_scale=1.0, sampling_ratio=0, aligned=True, image_index=None):
+def _rotated_taps(height, width, roi, angle, output_size, sampling_ratio, aligned):
+    """Yields (bin, pixel, weight) for one roi."""
+    cx, cy, *sides = roi
+    w, h = sides if aligned else np.maximum(sides, 1)
+    ny, nx = (sampling_ratio or max(math.ceil(side / bins), 0) for side, bins in zip((h, w), output_size, strict=True))
+    p, q = np.indices((ny * output_size[0], nx * output_size[1]))
+    local = w * ((q + 0.5) / p.shape[1] - 0.5) + 1j * h * ((p + 0.5) / p.shape[0] - 0.5)
+    at = complex(cx, cy) - (0.5 + 0.5j) * aligned + local * np.exp(1j * angle)
+    on_map = (at.real >= -1) & (at.real <= width) & (at.imag >= -1) & (at.imag <= height)
+    for row, column, point in zip(p[on_map] // max(ny, 1), q[on_map] // max(nx, 1), at[on_map], strict=True):
+        (fy, i0), (fx, j0) = math.modf(np.clip(point.imag, 0, height - 1)), math.modf(np.clip(point.real, 0, width - 1))
+        for i, wy in ((int(i0), 1 - fy), (min(int(i0) + 1, height - 1), fy)):
+            for j, wx in ((int(j0), 1 - fx), (min(int(j0) + 1, width - 1), fx)):
+                yield (row, column), (i, j), wy * wx / (ny * nx)
+
+
+def _taps(shape, rois, output_size, spatial_scale=1.0, sampling_ratio=0, aligned=True, image_index=None, rotated=False):
     """Yields (bin, pixel, weight) for the four corners of every sample."""
     images, height, width, _ = shape
-    for r, roi in enumerate(np.asarray(rois, float) * float(spatial_scale)):
+    for r, roi in enumerate(np.asarray(rois, float)[:, :4] * float(spatial_scale)):
         image = 0 if image_index is None else int(image_index[r])
         if not (np.abs(roi) <= 2**20).all() or not 0 <= image < images:
+            continue
+        if rotated:
+            taps = _rotated_taps(height, width, roi, float(rois[r, 4]), output_size, sampling_ratio, aligned)
+            yield from (((r, *place), (image, *pixel), weight) for place, pixel, weight in taps)
             continue
         rows, ny = _points(roi[1], roi[3], output_size[0], height, sampling_ratio, aligned)
         columns, nx = _points(roi[0], roi[2], output_size[1], width, sampling_ratio, aligned)
@@ -59,4 +79,4 @@ def rois_gradient(features, cotangent, rois, **options):
         return (roi_align(features, moved, cotangent.shape[1:3], **options) * cotangent).sum((1, 2, 3))
 
     base = each_roi(rois)
-    return np.stack([(each_roi(rois + step * unit) - base) / step for unit in np.eye(4)], -1)
+    return np.stack([(each_roi(rois + step * unit) - base) / step for unit in np.eye(rois.shape[1])], -1)

@@ -8,15 +8,17 @@ import numpy as np
 import jax_ops as jo
 from tests.inputs import normal, normal16, regions, scalar, spoil, unaligned
 from tests.op_spec import SUMMED, Case, Large, Limit, OpSpec, WholeNumbers, with_vjp
-from tests.sampling.inputs import MAP, ROIS, two_maps
+from tests.sampling.inputs import MAP, ROIS, any_angle, two_maps
 
 
-def _pool_and_gradients(rng, dtype, size, channels, count, bins, layout="NHWC", ratio=0, offset=False):
+def _pool_and_gradients(rng, dtype, size, channels, count, bins, layout="NHWC", ratio=0, offset=False, rotated=False):
     features = two_maps(rng, dtype, size, channels, layout)
     features, view = unaligned(features) if offset else (features, lambda x: x)
-    rois = spoil(rng, regions(rng, count, height=size, width=size), 0.05)
+    rois = regions(rng, count, height=size, width=size)
     rois[0] = [-20 * size, -30 * size, 30 * size, 20 * size]  # too large for the kernel's tables of weights
-    options = {"image_index": rng.integers(-1, 3, count), "layout": layout, "sampling_ratio": ratio}
+    rois = any_angle(rng, rois) if rotated else rois
+    rois[1:] = spoil(rng, rois[1:], 0.05)
+    options = {"image_index": rng.integers(-1, 3, count), "layout": layout, "sampling_ratio": ratio, "rotated": rotated}
 
     @jax.jit
     def run(features, rois):
@@ -40,8 +42,13 @@ def paths(rng, chosen):
         {"size": 128, "channels": 3, "count": 12, "bins": (50, 45), "ratio": 2},
         {"size": 3, "channels": 8, "count": 1100, "bins": 2, "ratio": 1},
     ]
+    settings += [settings[i] | {"rotated": True} for i in (0, 1, 2, 8, 9, 10)]
     for dtype, setting in itertools.product(chosen("float16", "bfloat16", "float32", "float64"), settings):
         yield (dtype, setting), _pool_and_gradients(rng, dtype, **setting)
+    for channels, layout in (1, "NHWC"), (135, "NHWC"), (3, "NCHW"):
+        image, rois = two_maps(rng, "float32", 18, channels, layout)[0] > 0, regions(rng, 9, height=18, width=18)
+        pool = partial(jo.roi_align, output_size=3, layout=layout)
+        yield ("bytes", channels), (pool(image, spoil(rng, rois)), pool(image, any_angle(rng, rois), rotated=True))
     rois = regions(rng, 9, 2, height=6, width=6)
     shared = jax.grad(lambda x: jax.vmap(lambda rois: jo.roi_align(x, rois, 2))(rois).sum())
     yield "a shared map", shared(normal(rng, 6, 6, 8))
@@ -87,6 +94,16 @@ SPEC = OpSpec(
                 rng.integers(2, size=n, dtype=np.int32),
             ),
         ),
+        Case(
+            "rotated",
+            lambda features, rois, scale: jo.roi_align(features, rois, (2, 3), spatial_scale=scale, rotated=True),
+            lambda rng, n: (
+                normal(rng, 6, 7, 4),
+                any_angle(rng, regions(rng, n, height=6, width=7)),
+                scalar(rng, 0.5, 1.2),
+            ),
+            kernel="rotated_roi_align",
+        ),
     ],
     paths=[paths],
     large=[
@@ -94,6 +111,11 @@ SPEC = OpSpec(
             "images",
             with_vjp(pool, 2),
             lambda rng: (normal16(rng, 7, 9, 10, 128), regions(rng, 7, 2, height=9, width=10)),
+        ),
+        Large(
+            "rotated",
+            with_vjp(partial(pool, rotated=True), 2),
+            lambda rng: (normal16(rng, 7, 9, 10, 128), any_angle(rng, regions(rng, 7, 2, height=9, width=10))),
         ),
         Large(
             "channels",
@@ -116,6 +138,11 @@ SPEC = OpSpec(
         Limit("roi_align: the number of channels", 2**24, lambda n: pool_zeros((1, 1, n))),
         Limit("roi_align: the number of bins in output_size", 2**12, lambda n: pool_zeros(output_size=(n, 2**12))),
         Limit("roi_align: the number of bins in a call", 2 * 10**7, lambda n: pool_zeros(rois=n, output_size=10)),
+        Limit(
+            "roi_align: a side of output_size",
+            2**11,
+            lambda n: jo.roi_align(jnp.zeros((1, 1, 1)), jnp.zeros((1, 5)), (1, n), sampling_ratio=2, rotated=True),
+        ),
         Limit("roi_align: sampling_ratio", 2**20, lambda n: pool_zeros(sampling_ratio=n)),
         Limit(
             "roi_align: the length of an axis",

@@ -33,7 +33,7 @@ def test_torchvisions_call_is_told_all_that_differs(op):
     advice = rf"^{op}: rois must .* pass rois\[:, 1:\] and image_index=rois\[:, 0\].astype\(int\)\."
     with pytest.raises(ValueError, match=advice + " .*layout='NCHW'"):
         POOLING[op](features, rois)
-    with pytest.raises(ValueError, match=advice + "(?! )"):
+    with pytest.raises(ValueError, match=advice + " If they are .* rotated=True"):
         POOLING[op](features, rois, layout="NCHW")
 
 

@@ -23,7 +23,7 @@ struct HeadHandler : Untyped {
     params.iou_threshold = call.Input<T>(Op::kIouThreshold, {});
     params.eta = call.Input<T>(Op::kEta, {});
     Op::Read(call, params);
-    params.boxes = call.Output<T>(0, {size, 4});
+    params.boxes = call.Output<T>(0, {size, params.options.box_size()});
     params.scores = call.Output<T>(1, {size});
     params.labels = call.Output<int32_t>(2, {size});
     params.indices = call.Output<int32_t>(3, {size});
@@ -33,11 +33,9 @@ struct HeadHandler : Untyped {
   }
 };
 
-// A negative top-k attribute means that there is no limit.
-inline int TopK(const Call& call, std::string_view name) {
-  const int64_t limit = call.Attribute<int64_t>(name);
-  return limit < 0 ? kNoLimit : Min<int64_t>(limit, kNoLimit);
-}
+// A negative attribute means that there is no limit.
+inline int AsLimit(int64_t limit) { return limit < 0 ? kNoLimit : Min<int64_t>(limit, kNoLimit); }
+inline int TopK(const Call& call, std::string_view name) { return AsLimit(call.Attribute<int64_t>(name)); }
 
 // `row` is the shape of a box's scores.
 template <typename T>
@@ -65,8 +63,10 @@ struct MulticlassNmsOperands {
     const int n = call.InputSize(kScores, 0), classes = call.InputSize(kScores, 1);
     options.boxes_per_class = call.InputSize(kBoxes, 0) != n;
     const int64_t rows = int64_t{n} * (options.boxes_per_class ? classes : 1);
-    AddLevel(call, kScores, {classes}, params).boxes = call.FloatInput<T>(kBoxes, {rows, 4});
-    options.top_k = TopK(call, "top_k");
+    options.rotated = call.AttributeOr("rotated", false);
+    AddLevel(call, kScores, {classes}, params).boxes = call.FloatInput<T>(kBoxes, {rows, options.box_size()});
+    options.max_per_class = AsLimit(call.AttributeOr<int64_t>("max_per_class", -1));
+    options.top_k = options.max_per_class > 0 ? TopK(call, "top_k") : 0;
     options.top_k_per_class = TopK(call, "top_k_per_class");
     options.background_class = call.Attribute<int64_t>("background_class");
     options.best_class_only = call.Attribute<bool>("best_class_only");

@@ -52,10 +52,9 @@ struct AssembleHandler {
   }
 };
 
-struct CropHandler {
+struct CropHandler : Untyped {
   enum { kMasks, kRois, kMatched, kScale };
 
-  template <typename T>
   static void Run(const Context& context, const Call& call) {
     CropParams params = {};
     RoiGeometry<float>& geometry = params.geometry;
@@ -68,8 +67,7 @@ struct CropHandler {
     geometry.scale = call.Input<float>(kScale, {});
     geometry.sampling_ratio = static_cast<int>(call.Attribute<int64_t>("sampling_ratio"));
     geometry.aligned = call.Attribute<bool>("aligned");
-    const Operand<T> bytes = call.Input<T>(kMasks, {map.count, map.height, map.width});
-    params.masks = {reinterpret_cast<const uint8_t*>(bytes.data), bytes.offset};
+    params.masks = call.MapInput<uint8_t>(kMasks, {map.count, map.height, map.width});
     params.result = call.Output<float>(0, {bins.count, bins.height, bins.width});
     CropMasks(context.device(), params);
   }

@@ -17,8 +17,9 @@ struct MatchHandler {
     const int truths = params.num_truths = call.InputSize(kTruths, 0);
     params.offset = call.Attribute<bool>("pixel_offset");
     params.keep_best = call.Attribute<bool>("keep_best");
-    params.anchors = call.Input<T>(kAnchors, {anchors, 4});
-    params.truths = call.Input<T>(kTruths, {truths, 4});
+    params.rotated = call.AttributeOr("rotated", false);
+    params.anchors = call.Input<T>(kAnchors, {anchors, params.rotated ? 5 : 4});
+    params.truths = call.Input<T>(kTruths, {truths, params.rotated ? 5 : 4});
     params.positive_iou = call.Input<T>(kPositiveIou, {});
     params.negative_iou = call.Input<T>(kNegativeIou, {});
     params.valid = call.OptionalInput<bool>(kValid, {anchors});

@@ -18,15 +18,16 @@ struct TaskAlignedHandler {
     const int truths = params.num_truths = call.InputSize(kGtBoxes, 0);
     params.top_k = Clamp<int64_t>(call.Attribute<int64_t>("top_k"), 0, points);
     params.final_top_k = Clamp<int64_t>(call.Attribute<int64_t>("final_top_k"), -1, points);
-    const int64_t kind = call.Attribute<int64_t>("kind");
-    if (kind < 0 || kind > static_cast<int>(IouKind::kCiou)) throw std::invalid_argument("unknown kind of IoU");
-    params.kind = static_cast<IouKind>(kind);
+    const bool rotated = params.rotated = call.AttributeOr("rotated", false);
+    const IouKind kind = params.kind = static_cast<IouKind>(call.Attribute<int64_t>("kind"));
+    const bool known = rotated ? kind == IouKind::kProbiou : kind >= IouKind::kGiou && kind <= IouKind::kCiou;
+    if (!known && kind != IouKind::kIou) throw std::invalid_argument("unknown kind of IoU");
     params.alignment = {Power<T>(call.Attribute<double>("alpha")), Power<T>(call.Attribute<double>("beta")),
                         call.Attribute<bool>("from_logits")};
     params.scores = call.FloatInput<T>(kScores, {points, classes});
-    params.boxes = call.FloatInput<T>(kBoxes, {points, 4});
+    params.boxes = call.FloatInput<T>(kBoxes, {points, rotated ? 5 : 4});
     params.points = call.Input<T>(kPoints, {points, 2});
-    params.gt_boxes = call.Input<T>(kGtBoxes, {truths, 4});
+    params.gt_boxes = call.Input<T>(kGtBoxes, {truths, rotated ? 5 : 4});
     params.gt_labels = call.Input<int32_t>(kGtLabels, {truths});
     params.min_size = call.Input<T>(kMinSize, {});
     params.gt_valid = call.OptionalInput<bool>(kGtValid, {truths});

@@ -79,11 +79,12 @@ class PointsCall {
 struct SampleHandler {
   enum { kMap, kCoordinates, kWeights };
 
-  template <typename T>
+  template <typename Given>
   static void Run(const Context& context, const Call& call) {
+    using T = BoolAsByte<Given>;
     const PointsCall<Wide<T>> read(call, kCoordinates, [&](int axis) { return call.InputSize(kMap, axis); });
-    Sample(context.device(), SampleParams<T>{read.points, call.Input<T>(kMap, read.map_shape()),
-                                             call.Output<T>(0, read.samples_shape())});
+    Sample(context.device(), SampleParams<T>{read.points, call.MapInput<T>(kMap, read.map_shape()),
+                                             call.Output<Sampled<T>>(0, read.samples_shape())});
   }
 };
 

@@ -1,0 +1,179 @@
+// roi_align of rotated rois and its gradients, on the CPU.
+// Strategy: a task lists a bin's taps, with those on one pixel merged, and then runs along the channels.
+// Determinism: one thread sums each output, in the order of the samples.
+#include "csrc/sampling/roi_align/rotated.h"
+
+#include "csrc/sampling/grad_features/bands_cpu.h"
+#include "csrc/sampling/taps_cpu.h"
+
+namespace jo {
+namespace {
+
+// Some taps of one bin.
+template <typename A>
+class TapList {
+ public:
+  using Tap = typename TapTable<A>::Tap;
+
+  bool full() const { return size_ + 4 > kMost; }
+  typename TapTable<A>::Taps taps() const { return {taps_, taps_ + size_}; }
+  void Clear() { size_ = 0; }
+
+  void Add(const RotatedRegion<A>& region, const BilinearPoint<A>& point) {
+    for (int k = 0; k < 4; ++k) {
+      const A weight = point.Weight(k);
+      if (weight == 0) continue;
+      const int pixel = region.Pixel(point, k);
+      uint8_t& slot = slots_[(point.y.pixel + k / 2) % 8][(point.x.pixel + k % 2) % 8];
+      const bool repeated = (slot < size_) & (taps_[slot].pixel == pixel);
+      slot = repeated ? slot : size_;
+      taps_[slot] = {pixel, repeated ? taps_[slot].weight + weight : weight};
+      size_ += !repeated;
+    }
+  }
+
+ private:
+  static constexpr int kMost = 128;
+  Tap taps_[kMost] = {};
+  uint8_t slots_[8][8] = {};  // where a pixel's tap may be, by its row and column
+  int size_ = 0;
+};
+
+// Adds the taps' pixels to `sums`, which has an entry for each channel.
+template <typename T, typename A = Wide<T>>
+JO_OUT_OF_LINE void AddTaps(const TapList<A>& list, const Planes& map, const T* image, A* sums) {
+  if (map.channels_first) {
+    for (int c = 0; c < map.channels; ++c) {
+      for (const auto tap : list.taps()) sums[c] += tap.weight * Widen(image[c * map.channel_stride() + tap.pixel]);
+    }
+    return;
+  }
+  Vectorized([=, taps = list.taps(), depth = map.channels](auto isa) {
+    Blend<A>(isa, taps, image, 0, depth, depth,
+             [=](int64_t first, const auto& block) { AddScaled(block, A(1), std::size(block), sums + first); });
+  });
+}
+
+template <typename T, typename A = Wide<T>>
+void PoolRow(const RotatedRegion<A>& region, const Planes& map, const T* image, const Planes& pooled, int row,
+             TapList<A>& list, A* sums, Sampled<T>* out) {
+  for (int column = 0; column < pooled.width; ++column) {
+    const auto flush = [&] { AddTaps(list, map, image, sums), list.Clear(); };
+    std::fill_n(sums, pooled.channels, A(0));
+    region.ForEachSample(row, column, [&](int, int, const BilinearPoint<A>& point) {
+      list.Add(region, point);
+      if (list.full()) flush();
+    });
+    flush();
+    Sampled<T>* bin = out + (int64_t{row} * pooled.width + column) * pooled.pixel_stride();
+    if (!pooled.channels_first) {
+      Vectorized([=, depth = pooled.channels] { NarrowRun(sums, depth, bin); });
+      continue;
+    }
+    for (int c = 0; c < pooled.channels; ++c) bin[c * pooled.channel_stride()] = Narrow<Sampled<T>>(sums[c]);
+  }
+}
+
+// A sample of 0 hides any cotangent.
+template <typename A>
+JO_OUT_OF_LINE A Dot(const A* samples, const A* cotangent, int count) {
+  A totals[16] = {};
+  Vectorized([&] {
+    for (int first = 0; first < count; first += 16) {
+      for (int i = 0; i < Min(count - first, 16); ++i) totals[i] += Weigh(samples[first + i], cotangent[first + i]);
+    }
+  });
+  return SumByHalves<16>(totals);
+}
+
+template <typename T>
+struct SampleAdder {
+  using A = Wide<T>;
+
+  void Add(Band<T>& band, const RotatedRegion<A>& region, const T* bins, int width) const {
+    const Range rows = band.rows(), columns = {0, band.width()}, near = region.BinsNear(rows, columns).rows;
+    if (near.size() == 0) return;
+    const int first_row = near.begin / region.down.per_bin;
+    const T* values = band.Rows(bins, {first_row, (near.end - 1) / region.down.per_bin + 1});
+    const int64_t depth = band.depth();
+    Vectorized([&] {
+      for (int p = near.begin; p < near.end; ++p) {
+        const Range run = region.ColumnsNear(p, rows, columns);
+        for (int q = run.begin; q < run.end; ++q) {
+          const BilinearPoint<A> point = region.At(p, q);
+          const T* bin = values + (PooledBin(region, p, q, width) - first_row * width) * depth;
+          for (int k = 0; k < 4; ++k) {
+            const int i = point.y.pixel + k / 2, j = point.x.pixel + k % 2;
+            const A weight = point.Weight(k);
+            if (weight != 0 && i >= rows.begin && i < rows.end) AddScaled(bin, weight, depth, band.Row(i) + j * depth);
+          }
+        }
+      }
+    });
+  }
+};
+
+}  // namespace
+
+template <typename T>
+void RoiAlign(const CpuThreads& threads, const RotatedRoiParams<T>& params) {
+  const auto& geometry = params.geometry;
+  const Planes& pooled = geometry.pooled;
+  const int64_t rows = int64_t{geometry.batch} * pooled.count * pooled.height;
+  threads.ParallelFor(rows, pooled.width * (60.0 + pooled.channels), [&](int64_t begin, int64_t end) {
+    std::vector<Wide<T>> sums(pooled.channels);
+    TapList<Wide<T>> list;
+    for (int64_t roi = begin / pooled.height, row = begin; row < end; ++roi) {
+      const int item = roi / pooled.count;
+      const auto region = RegionOf(geometry, item, roi % pooled.count);
+      const T* image = params.maps.Image(geometry, item, region.level, region.image);
+      for (; row < Min(end, (roi + 1) * pooled.height); ++row) {
+        PoolRow(region, geometry.maps[region.level], image, pooled, row % pooled.height, list, sums.data(),
+                params.pooled + pooled.Offset(roi));
+      }
+    }
+  });
+}
+
+template <typename T>
+void RoiAlignGradRois(const CpuThreads& threads, const RotatedGradRoisParams<T>& params) {
+  using A = Wide<T>;
+  const auto& geometry = params.geometry;
+  const Planes& pooled = geometry.pooled;
+  const double cost = 100 + pooled.pixels() * (100.0 + 2 * pooled.channels);
+  threads.ParallelFor(int64_t{geometry.batch} * pooled.count, cost, [&](int64_t begin, int64_t end) {
+    std::vector<A> samples(pooled.channels), cotangent(pooled.channels);
+    TapList<A> list;
+    for (int64_t number = begin; number < end; ++number) {
+      const int item = number / pooled.count, roi = number % pooled.count;
+      RotatedRegion<A> region = RegionOf(geometry, item, roi);
+      region.Differentiate(params.axis);
+      const T* image = params.maps.Image(geometry, item, region.level, region.image);
+      A totals[3] = {};
+      for (int bin = 0; bin < pooled.pixels(); ++bin) {
+        const T* given = params.pooled[item] + pooled.Offset(roi) + int64_t{bin} * pooled.pixel_stride();
+        WidenRun(given, pooled.channel_stride(), pooled.channels, cotangent.data());
+        region.ForEachSample(bin / pooled.width, bin % pooled.width, [&](int p, int q, const BilinearPoint<A>& point) {
+          std::fill(samples.begin(), samples.end(), A(0));
+          list.Clear(), list.Add(region, point);
+          AddTaps(list, geometry.maps[region.level], image, samples.data());
+          const A dot = Dot(samples.data(), cotangent.data(), pooled.channels);
+          totals[0] += dot, totals[1] += dot * region.across.Fraction(q), totals[2] += dot * region.down.Fraction(p);
+        });
+      }
+      std::copy_n(totals, 3, params.gradients + 3 * number);
+    }
+  });
+}
+
+template <typename T>
+void RoiAlignGradFeatures(const CpuThreads& threads, const RotatedGradFeaturesParams<T>& params) {
+  GatherByBands<SampleAdder<T>>(threads, params);
+}
+
+JO_INSTANTIATE_FOR_FLOATS(RoiAlign, const CpuThreads&, RotatedRoiParams);
+template void RoiAlign(const CpuThreads&, const RotatedRoiParams<uint8_t>&);
+JO_INSTANTIATE_FOR_FLOATS(RoiAlignGradRois, const CpuThreads&, RotatedGradRoisParams);
+JO_INSTANTIATE_FOR_FLOATS(RoiAlignGradFeatures, const CpuThreads&, RotatedGradFeaturesParams);
+
+}  // namespace jo
