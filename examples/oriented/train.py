@@ -1,6 +1,6 @@
 """Trains a small anchor-free detector from scratch to find tilted digits on photographs, and scores it on unseen ones.
 
-The defaults are meant for a GPU. On a CPU, try --steps 3000 --batch 8 --size 96 --width 32.
+The defaults are meant for a GPU. On a CPU, try --steps 4000 --batch 12 --size 96.
 """
 
 import argparse
@@ -12,7 +12,7 @@ from examples.training import loop, options
 
 
 def parse(arguments: list[str] | None = None) -> argparse.Namespace:
-    return options.parse("oriented", __doc__, arguments, steps=3000)
+    return options.parse("oriented", __doc__, arguments, steps=4000)
 
 
 def recipe(model: Detector, steps: int) -> loop.Recipe:

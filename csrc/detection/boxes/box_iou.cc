@@ -3,6 +3,8 @@
 //   vectorises along each row. Most rotated pairs are far apart, so those that are near are listed and measured later.
 #include "csrc/detection/boxes/box_iou.h"
 
+#include <algorithm>
+
 #include "csrc/common/simd.h"
 #include "csrc/detection/boxes/columns_cpu.h"
 
@@ -38,18 +40,28 @@ void FillRotatedTile(const BoxIouParams<T>& params, int item, int first_row, int
     for (int i = 0, count = side ? columns : rows; i < count; ++i) sides[side].Set(i, RotatedBox<T>::At(given, i));
   }
 
+  constexpr int kBatch = 16;
+  const int padded = CeilDiv(columns, kBatch) * kBatch;  // whole vectors, filled with void boxes
+  for (int j = columns; j < padded; ++j) sides[1].Set(j, {0, 0, T(NAN)});
+
   const int64_t stride = params.num_b;
   const bool over_first = params.kind == IouKind::kIoa;
   T* const out = params.result + (int64_t{item} * params.num_a + first_row) * stride + first_column;
   int near[kTile], pairs[2 * kTile], listed = 0;  // a pair is `row * kTile + column`
   for (int i = 0; i < rows; ++i) {
     const RotatedBox<T> row = sides[0][i];
-    int any = 0;
-    for (int j = 0; j < columns; ++j) any |= near[j] = row.IsNear(sides[1][j]), out[i * stride + j] = 0;
-    for (int j = 0; any && j < columns; ++j) pairs[listed] = i * kTile + j, listed += near[j];
+    int count = 0;
+    for (int j = 0; j < padded; ++j) count += near[j] = row.IsNear(sides[1][j]);
+    if (3 * count > padded) {  // listing them would cost more than it saves
+      T found[kTile];
+      for (int j = 0; j < padded; ++j) found[j] = RotatedOverlap(row, sides[1][j], over_first);
+      std::copy_n(found, columns, out + i * stride);
+    } else {
+      std::fill_n(out + i * stride, columns, T(0));
+      for (int j = 0; count > 0 && j < columns; ++j) pairs[listed] = i * kTile + j, listed += near[j];
+    }
     if (listed < kTile && i + 1 < rows) continue;
 
-    constexpr int kBatch = 16;
     for (int first = 0; first < listed; first += kBatch) {
       Columns<RotatedBox<T>, kBatch> a, b;
       T found[kBatch];

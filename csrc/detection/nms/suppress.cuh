@@ -159,7 +159,7 @@ class TeamSuppression {
       const T area = Max(shared.Width(rule_.offset), T(0)) * shared.Height(rule_.offset);
       return !(area <= candidate.bound + shared_.bounds[slot]);
     } else if constexpr (kIsRotated<Shape>) {
-      return other.IsNear(candidate.box) | (rule_.threshold < 0);
+      return MayExceed<T>(other, candidate.box, rule_.threshold);
     } else {
       return IouWith(candidate.box, slot) > rule_.threshold;
     }

@@ -24,6 +24,13 @@ struct SuppressionRule {
   JO_HOST_DEVICE T Decay(T current) const { return eta < 1 && current > T(0.5) ? current * eta : current; }
 };
 
+// False only if the IoU is not above the threshold: the boxes are apart, or one is too much smaller than the other.
+template <typename T>
+JO_HOST_DEVICE bool MayExceed(const RotatedBox<T>& a, const RotatedBox<T>& b, T threshold) {
+  const T small = Min(a.Area(), b.Area()), large = Max(a.Area(), b.Area());
+  return (a.IsNear(b) & (small * T(1.001) >= threshold * large)) | (threshold < 0);
+}
+
 // The GPU's mask of which candidate suppresses which is a triangle of tiles, each 32 candidates by 32 earlier ones.
 JO_HOST_DEVICE constexpr int MaskTiles(int groups) { return groups * (groups + 1) / 2; }
 inline constexpr int kMaskTileBytes = 32 * sizeof(uint32_t);

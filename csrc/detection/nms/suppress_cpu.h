@@ -60,9 +60,8 @@ class KeptBoxes {
       uint32_t hits = 0;
       if constexpr (kIsUpright<Shape>) {
         for (int i = 0; i < kTile; ++i) hits |= suppresses(i) & is_rival(i);
-      } else {  // the few that are near are measured one by one
-        for (int i = 0; i < kTile; ++i)
-          hits |= uint32_t((tile.boxes[i].IsNear(box) | (threshold < 0)) & is_rival(i)) << i;
+      } else {  // the few suspects are measured one by one
+        for (int i = 0; i < kTile; ++i) hits |= uint32_t(MayExceed(tile.boxes[i], box, threshold) & is_rival(i)) << i;
         while (hits && !suppresses(__builtin_ctz(hits))) hits &= hits - 1;
       }
       if (hits) return true;

@@ -3,7 +3,10 @@
 // Determinism: one thread sums each output, in the order of the samples.
 #include "csrc/sampling/roi_align/rotated.h"
 
+#include <utility>
+
 #include "csrc/sampling/grad_features/bands_cpu.h"
+#include "csrc/sampling/roi_align/order_cpu.h"
 #include "csrc/sampling/taps_cpu.h"
 
 namespace jo {
@@ -19,23 +22,26 @@ class TapList {
   typename TapTable<A>::Taps taps() const { return {taps_, taps_ + size_}; }
   void Clear() { size_ = 0; }
 
-  void Add(const RotatedRegion<A>& region, const BilinearPoint<A>& point) {
+  // Whether a pixel is new cannot be predicted, so that takes no branch.
+  void Add(const RotatedRegion<A>& region, const BilinearPoint<A> point) {
+    int size = size_;
+#pragma GCC unroll 4
     for (int k = 0; k < 4; ++k) {
       const A weight = point.Weight(k);
       if (weight == 0) continue;
       const int pixel = region.Pixel(point, k);
-      uint8_t& slot = slots_[(point.y.pixel + k / 2) % 8][(point.x.pixel + k % 2) % 8];
-      const bool repeated = (slot < size_) & (taps_[slot].pixel == pixel);
-      slot = repeated ? slot : size_;
-      taps_[slot] = {pixel, repeated ? taps_[slot].weight + weight : weight};
-      size_ += !repeated;
+      int16_t& noted = slots_[(point.y.pixel + k / 2) & 7][(point.x.pixel + k % 2) & 7];
+      taps_[size] = {pixel, 0};
+      const int fresh = (noted >= size) | (taps_[noted].pixel != pixel), slot = noted + (-fresh & (size - noted));
+      taps_[slot].weight += weight, noted = slot, size += fresh;
     }
+    size_ = size;
   }
 
  private:
   static constexpr int kMost = 128;
   Tap taps_[kMost] = {};
-  uint8_t slots_[8][8] = {};  // where a pixel's tap may be, by its row and column
+  int16_t slots_[8][8] = {};  // where a pixel's tap may be, by its row and column
   int size_ = 0;
 };
 
@@ -55,22 +61,29 @@ JO_OUT_OF_LINE void AddTaps(const TapList<A>& list, const Planes& map, const T* 
 }
 
 template <typename T, typename A = Wide<T>>
-void PoolRow(const RotatedRegion<A>& region, const Planes& map, const T* image, const Planes& pooled, int row,
+void PoolRow(const RotatedRegion<A> region, const Planes& map, const T* image, const Planes& pooled, int row,
              TapList<A>& list, A* sums, Sampled<T>* out) {
   for (int column = 0; column < pooled.width; ++column) {
-    const auto flush = [&] { AddTaps(list, map, image, sums), list.Clear(); };
-    std::fill_n(sums, pooled.channels, A(0));
+    bool flushed = false;
+    const auto flush = [&] {
+      if (!std::exchange(flushed, true)) std::fill_n(sums, pooled.channels, A(0));
+      AddTaps(list, map, image, sums), list.Clear();
+    };
+    list.Clear();
     region.ForEachSample(row, column, [&](int, int, const BilinearPoint<A>& point) {
       list.Add(region, point);
       if (list.full()) flush();
     });
-    flush();
     Sampled<T>* bin = out + (int64_t{row} * pooled.width + column) * pooled.pixel_stride();
-    if (!pooled.channels_first) {
-      Vectorized([=, depth = pooled.channels] { NarrowRun(sums, depth, bin); });
+    if (flushed || map.channels_first || pooled.channels_first) {
+      flush();
+      for (int c = 0; c < pooled.channels; ++c) bin[c * pooled.channel_stride()] = Narrow<Sampled<T>>(sums[c]);
       continue;
     }
-    for (int c = 0; c < pooled.channels; ++c) bin[c * pooled.channel_stride()] = Narrow<Sampled<T>>(sums[c]);
+    Vectorized([=, taps = list.taps(), depth = map.channels](auto isa) {
+      Blend<A>(isa, taps, image, 0, depth, depth,
+               [=](int64_t first, const auto& block) { NarrowRun(block, std::size(block), bin + first); });
+    });
   }
 }
 
@@ -120,14 +133,16 @@ void RoiAlign(const CpuThreads& threads, const RotatedRoiParams<T>& params) {
   const auto& geometry = params.geometry;
   const Planes& pooled = geometry.pooled;
   const int64_t rows = int64_t{geometry.batch} * pooled.count * pooled.height;
+  const std::vector<int64_t> order = OrderByPlace(geometry);
   threads.ParallelFor(rows, pooled.width * (60.0 + pooled.channels), [&](int64_t begin, int64_t end) {
     std::vector<Wide<T>> sums(pooled.channels);
     TapList<Wide<T>> list;
-    for (int64_t roi = begin / pooled.height, row = begin; row < end; ++roi) {
+    for (int64_t n = begin / pooled.height, row = begin; row < end; ++n) {
+      const int64_t roi = order[n];
       const int item = roi / pooled.count;
       const auto region = RegionOf(geometry, item, roi % pooled.count);
       const T* image = params.maps.Image(geometry, item, region.level, region.image);
-      for (; row < Min(end, (roi + 1) * pooled.height); ++row) {
+      for (; row < Min(end, (n + 1) * pooled.height); ++row) {
         PoolRow(region, geometry.maps[region.level], image, pooled, row % pooled.height, list, sums.data(),
                 params.pooled + pooled.Offset(roi));
       }

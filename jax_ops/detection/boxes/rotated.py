@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
 from jax_ops.core.primitive import Op
@@ -77,28 +78,26 @@ def _derivatives_for_second(
     dx: Array, dy: Array, wa: Array, ha: Array, ta: Array, wb: Array, hb: Array, tb: Array
 ) -> list[Array]:
     """Of the shared area, for the five numbers of the second box. Each of its sides is clipped to the first."""
-    cos_a, sin_a, c, s = jnp.cos(ta), jnp.sin(ta), jnp.cos(tb - ta), jnp.sin(tb - ta)
-    x, y = dx * cos_a + dy * sin_a, dy * cos_a - dx * sin_a
+    cos_a, sin_a, cos_b, sin_b = jnp.cos(ta), jnp.sin(ta), jnp.cos(tb), jnp.sin(tb)
+    per_pair = dx * cos_a + dy * sin_a, dy * cos_a - dx * sin_a, jnp.cos(tb - ta), jnp.sin(tb - ta), wa, ha, wb, hb
+    x, y, c, s, wa, ha, wb, hb = (number[..., None] for number in per_pair)
+    # The sides are on a last axis, which keeps the program small. (u, v) is the outward normal in the box's own frame.
+    u, v = (lax.broadcast_to_rank(np.array(part, x.dtype), x.ndim) for part in ([1, 0, -1, 0], [0, 1, 0, -1]))
+    nx, ny, depth, length = u * c - v * s, u * s + v * c, abs(u) * wb + abs(v) * hb, abs(u) * hb + abs(v) * wb
 
-    def piece(nx: Array, ny: Array, depth: Array, length: Array) -> tuple[Array, Array]:
-        """The length and the first moment of what is inside, for the side whose outward normal is `(nx, ny)`."""
-        low, high, weight = -length / 2, length / 2, jnp.ones((), x.dtype)
-        for middle, rate, limit in ((x + depth / 2 * nx, -ny, wa / 2), (y + depth / 2 * ny, nx, ha / 2)):
-            parallel = abs(rate) < _PARALLEL
-            rate = jnp.where(parallel, 1, rate)
-            limit_ahead = jnp.where(rate < 0, -limit, limit)
-            low = jnp.where(parallel, low, larger(low, (-limit_ahead - middle) / rate))
-            high = jnp.where(parallel, high, smaller(high, (limit_ahead - middle) / rate))
-            inside = lax.stop_gradient(jnp.sign(limit - abs(middle)) + 1) / 2  # a half on the outline itself
-            weight = weight * jnp.where(parallel, inside, 1)
-        size = jnp.where(high > low, high - low, 0) * weight
-        return size, size * jnp.where(high > low, high + low, 0) / 2
+    low, high, weight = -length / 2, length / 2, jnp.ones((), x.dtype)  # of what is inside, from a side's middle
+    for middle, rate, limit in ((x + depth / 2 * nx, -ny, wa / 2), (y + depth / 2 * ny, nx, ha / 2)):
+        parallel = abs(rate) < _PARALLEL
+        rate = jnp.where(parallel, 1, rate)
+        limit_ahead = jnp.where(rate < 0, -limit, limit)
+        low = jnp.where(parallel, low, larger(low, (-limit_ahead - middle) / rate))
+        high = jnp.where(parallel, high, smaller(high, (limit_ahead - middle) / rate))
+        inside = lax.stop_gradient(jnp.sign(limit - abs(middle)) + 1) / 2  # a half on the outline itself
+        weight = weight * jnp.where(parallel, inside, 1)
+    piece, middle = jnp.where(high > low, high - low, 0) * weight, jnp.where(high > low, high + low, 0) / 2
 
-    sides = piece(c, s, wb, hb), piece(-s, c, hb, wb), piece(-c, -s, wb, hb), piece(s, -c, hb, wb)
-    (right, below, left, above), moments = zip(*sides, strict=True)
-    along, across, cos_b, sin_b = right - left, below - above, jnp.cos(tb), jnp.sin(tb)
-    for_centre = [along * cos_b - across * sin_b, along * sin_b + across * cos_b]
-    return [*for_centre, (right + left) / 2, (below + above) / 2, -sum(moments[1:], moments[0])]
+    along, across, *rest = ((piece * factor).sum(-1) for factor in (u, v, abs(u) / 2, abs(v) / 2, -middle))
+    return [along * cos_b - across * sin_b, along * sin_b + across * cos_b, *rest]
 
 
 # It is a primitive because JAX drops a `custom_jvp` when it linearises a loop.

@@ -79,7 +79,8 @@ def place_rotated_rois(
             if axis == target:  # one set of weights for each of the tangent's three numbers
                 rate = jnp.stack(jnp.broadcast_arrays(*fractions))
             elif terms[axis] is not None:
-                rate = sum(terms[axis][..., i, None, None] * fraction for i, fraction in enumerate(fractions))
+                centre, along, up = jnp.unstack(terms[axis][..., None, None, :], axis=-1)
+                rate = centre + (along * fractions[1] + up * fractions[2])
             pixel, near, far = bilinear(at, counts, size, share, rate)
             pixels, weights = jnp.stack([pixel, jnp.clip(size - 1, 0, pixel + 1)], -1), jnp.stack([near, far], -1)
             return Taps(pixels, weights if axis == target else weights[None])
