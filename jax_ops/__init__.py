@@ -32,9 +32,11 @@ from jax_ops.detection.targets.sample import Samples, sample_matches
 from jax_ops.detection.targets.task_aligned import PointTargets, task_aligned_assign
 from jax_ops.elementwise.arithmetic import add, divide, multiply, subtract
 from jax_ops.elementwise.cast import cast
+from jax_ops.elementwise.trees import apply_updates, cast_tree
 from jax_ops.layers.resnet_unit import ConvNorm, UnitOutput, resnet_unit
 from jax_ops.layers.row_conv import row_conv
 from jax_ops.programs.program import Program, export_program, load_program, run_program
+from jax_ops.quantize.quantize import Quantized, QuantizedPair, dequantize, fake_quantize, quantize, quantize_both
 from jax_ops.sampling.perspective.perspective import Warped, roi_perspective_transform
 from jax_ops.sampling.points.deform_conv import deform_conv
 from jax_ops.sampling.points.deformable_attention import deformable_attention
@@ -54,28 +56,34 @@ __all__ = [
     "Matches",
     "PointTargets",
     "Program",
+    "Quantized",
+    "QuantizedPair",
     "Samples",
     "Selection",
     "UnitOutput",
     "View",
     "Warped",
     "add",
+    "apply_updates",
     "as_strided",
     "as_strided_add",
     "assemble_masks",
     "box_iou",
     "cast",
+    "cast_tree",
     "clip_boxes",
     "convert_boxes",
     "crop_masks",
     "decode_boxes",
     "deform_conv",
     "deformable_attention",
+    "dequantize",
     "divide",
     "encode_boxes",
     "export_checks",
     "export_program",
     "extend",
+    "fake_quantize",
     "fold",
     "generate_anchors",
     "generate_proposals",
@@ -94,6 +102,8 @@ __all__ = [
     "nms_from_iou",
     "options",
     "paste_masks",
+    "quantize",
+    "quantize_both",
     "register_with_flax",
     "resnet_unit",
     "retinanet_detection_output",

@@ -41,7 +41,8 @@ int Call::batch() const {
 }
 
 ffi::AnyBuffer Call::InputBuffer(int operand) const {
-  const int position = operand - __builtin_popcountll(absent_ & ((uint64_t{1} << operand) - 1));
+  const int position =
+      operand - __builtin_popcountll(operand < 64 ? absent_ & ((uint64_t{1} << operand) - 1) : absent_);
   auto buffer = operands_.get<ffi::AnyBuffer>(position);
   if (!Has(operand) || buffer.has_error())
     throw std::invalid_argument("operand " + std::to_string(operand) + " is missing");

@@ -24,6 +24,7 @@ class Call {
   Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes);
 
   int batch() const;
+  int results() const { return results_.size(); }
   const Shape& batch_shape() const { return batch_shape_; }
 
   template <typename T>
@@ -45,7 +46,7 @@ class Call {
   }
 
   bool HasAttribute(std::string_view name) const { return attributes_.contains(name); }
-  bool Has(int operand) const { return !(absent_ >> operand & 1); }
+  bool Has(int operand) const { return operand >= 64 || !(absent_ >> operand & 1); }
   ffi::DataType InputType(int operand) const { return InputBuffer(operand).element_type(); }
 
   // The size of an axis, counted from the first that is not a batch axis.
@@ -107,6 +108,8 @@ class Call {
   Shape BatchStrides(ffi::AnyBuffer buffer) const;
   void CheckWholeBatch(ffi::AnyBuffer buffer) const;
 
+  void Check(ffi::AnyBuffer buffer, Dtype dtype, const Shape& core, const char* role, int number) const;
+
   template <typename T>
   void Check(ffi::AnyBuffer buffer, const Shape& core, const char* role, int number) const {
     Check(buffer, DtypeOf<T>::value, core, role, number);
@@ -114,7 +117,6 @@ class Call {
 
  private:
   int CoreSize(ffi::AnyBuffer buffer, int axis) const;
-  void Check(ffi::AnyBuffer buffer, Dtype dtype, const Shape& core, const char* role, int number) const;
   BatchGroups GroupsOf(ffi::AnyBuffer buffer) const;
 
   ffi::RemainingArgs operands_;

@@ -58,7 +58,8 @@ const ffi::Ffi* BindHandler(std::string_view name, void (*dispatch)(const Contex
       if (call.empty()) return ffi::Error::Success();
       const Context context(device, call);
       for (size_t i = 0; i < results.size(); ++i) {
-        context.WillFill(call.OutputBuffer(i).untyped_data(), call.OutputBuffer(i).size_bytes());
+        const ffi::AnyBuffer result = call.OutputBuffer(i);  // whose size counts a byte for each 4-bit element
+        context.WillFill(result.untyped_data(), result.size_bytes() / (result.element_type() == ffi::F4E2M1FN ? 2 : 1));
       }
       dispatch(context, call);
       return ffi::Error::Success();

@@ -13,6 +13,7 @@
 #include "xla_ffi/kernel.h"
 #include "xla_ffi/layers/norm.h"
 #include "xla_ffi/layers/row_conv.h"
+#include "xla_ffi/quantize/quantize.h"
 #include "xla_ffi/sampling/perspective/perspective.h"
 #include "xla_ffi/sampling/points/points.h"
 #include "xla_ffi/sampling/roi_align/roi_align.h"
@@ -23,6 +24,8 @@ namespace jo {
 std::vector<Kernel> Registry() {
   return {
       Declare<CastHandler>("cast", AllTypes()),
+      Declare<CastManyHandler>("cast_many", LeafTypes()),
+      Declare<quantize::Handler>("quantize", quantize::SourceTypes()),
       Declare<ArithmeticHandler<Operation::kAdd>>("add", AllTypes()),
       Declare<ArithmeticHandler<Operation::kSubtract>>("subtract", AllTypes()),
       Declare<ArithmeticHandler<Operation::kMultiply>>("multiply", AllTypes()),

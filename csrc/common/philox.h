@@ -38,4 +38,22 @@ JO_HOST_DEVICE RandomBlock Philox(RandomKey key, uint32_t counter_low, uint32_t 
 
 JO_HOST_DEVICE RandomBlock Philox(RandomKey key, uint64_t counter) { return Philox(key, counter, counter >> 32); }
 
+#ifdef __CUDACC__
+// The draws of eight positions in a row. Position `p` takes word `p % 4` of the block at counter `p / 4`.
+__device__ __forceinline__ void DrawEight(RandomKey key, uint64_t position, uint32_t (&draws)[8]) {
+  const RandomBlock first = Philox(key, position / 4), second = Philox(key, position / 4 + 1);
+  uint32_t words[11] = {first.a, first.b, first.c, first.d, second.a, second.b, second.c, second.d};
+  if (position % 4 != 0) {
+    const RandomBlock third = Philox(key, position / 4 + 2);
+    words[8] = third.a, words[9] = third.b, words[10] = third.c;
+#pragma unroll
+    for (int i = 0; i < 9; ++i) words[i] = position & 2 ? words[i + 2] : words[i];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) words[i] = position & 1 ? words[i + 1] : words[i];
+  }
+#pragma unroll
+  for (int i = 0; i < 8; ++i) draws[i] = words[i];
+}
+#endif
+
 }  // namespace jo

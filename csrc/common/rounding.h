@@ -116,6 +116,20 @@ JO_HOST_DEVICE float Widen(Float8E4M3 x) {
   return Widen(Float16{static_cast<uint16_t>(half)}) * 0x1p8f;
 }
 
+// It has no infinity and no NaN, so it only ever takes numbers that have been clamped. The code is the low four bits.
+struct Float4E2M1 {
+  uint8_t bits;
+};
+
+JO_HOST_DEVICE float Widen(Float4E2M1 x) {
+  return Widen(Float16{static_cast<uint16_t>((x.bits & 7u) << 9 | (x.bits & 8u) << 12)}) * 0x1p14f;
+}
+
+template <>
+JO_HOST_DEVICE Float4E2M1 Narrow<Float4E2M1>(float x) {
+  return {static_cast<uint8_t>(NearestCode<4, 1, 7>(x))};
+}
+
 // The GPU's instructions always saturate, so overflow is put back.
 template <>
 JO_HOST_DEVICE Float8E4M3 Narrow<Float8E4M3>(float x) {
@@ -138,5 +152,40 @@ JO_HOST_DEVICE Float8E5M2 Narrow<Float8E5M2>(float x) {
   return {static_cast<uint8_t>(NearestCode<8, 2, 0x7b>(x))};
 #endif
 }
+
+// The format of a type of 8 bits or fewer.
+template <typename T>
+JO_HOST_DEVICE constexpr FloatFormat FormatOf() {
+  return std::is_same_v<T, Float4E2M1> ? FloatFormat{1, 1, 4, 7} : FloatFormat::Of(Element::Of<T>().kind);
+}
+
+template <typename T>
+inline constexpr float kLargestOf = std::is_same_v<T, Float4E2M1>   ? 6
+                                    : std::is_same_v<T, Float8E4M3> ? 448
+                                                                    : 57344;
+
+// NaN stays NaN.
+template <typename Real>
+JO_HOST_DEVICE Real Saturate(Real x, Real largest) {
+  return std::fabs(x) > largest ? std::copysign(largest, x) : x;
+}
+
+#ifdef __CUDACC__
+// The codes of two values that are clamped and rounded to nearest, each in a byte, with the first in the low one.
+template <typename T>
+__device__ uint32_t NarrowSaturatedPair(float first, float second) {
+#if __CUDA_ARCH__ >= 890
+  uint16_t pair;
+  if constexpr (std::is_same_v<T, Float8E4M3>) {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
+    return pair;
+  } else if constexpr (std::is_same_v<T, Float8E5M2>) {
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
+    return pair;
+  }
+#endif
+  return Narrow<T>(Saturate(first, kLargestOf<T>)).bits | Narrow<T>(Saturate(second, kLargestOf<T>)).bits << 8;
+}
+#endif
 
 }  // namespace jo

@@ -122,8 +122,7 @@ class RealCast {
   template <typename N>
   JO_HOST_DEVICE void ToFloat(N count, Real* values, const Word* draws, Word* result) const {
     if (saturate_) {
-      const auto clamp = [high = real_high_](Real x) { return std::fabs(x) > high ? std::copysign(high, x) : x; };
-      Transform(count, values, clamp, values);
+      Transform(count, values, [high = real_high_](Real x) { return Saturate(x, high); }, values);
     }
     const auto rules = Rules();
     if (IsNative<Real>(to_)) {

@@ -76,7 +76,8 @@ HalfOf<T>* AsHalves(const Patch& patch) {
   return halves ? reinterpret_cast<HalfOf<T>*>(patch.data) : nullptr;
 }
 
-// The draws of `count` positions in a row.
+}  // namespace
+
 void DrawRun(RandomKey key, uint64_t position, int count, uint32_t* draws) {
   alignas(64) uint32_t words[kTileCapacity<uint32_t> + 4];
   const int skipped = position % 4, needed = CeilDiv(skipped + count, 4);
@@ -90,8 +91,6 @@ void DrawRun(RandomKey key, uint64_t position, int count, uint32_t* draws) {
   });
   std::copy_n(words + skipped, count, draws);
 }
-
-}  // namespace
 
 Tiling PlanCpuTiles(const Loop& loop, int inputs, int value_bytes, bool one_pass) {
   const TileAxes axes(loop, inputs, /*small=*/64);

@@ -78,6 +78,9 @@ void WriteTile(const Patch& patch, F fill) {
   if (!in_place) TileIo<T>::Store(values, patch);
 }
 
+// The draws of `count` positions in a row, which are at most a tile's.
+void DrawRun(RandomKey key, uint64_t position, int count, uint32_t* draws);
+
 // The random bits of a tile. Each goes in the low bits of a word, and in a 16-byte one a second follows.
 template <typename Word>
 void DrawTile(const Arrays& arrays, const Tiling& tiling, const LoopTile& tile, Word* draws);

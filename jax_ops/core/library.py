@@ -124,9 +124,14 @@ def describe(platform: str, devices: Sequence[Any] = ()) -> str:
     return f"{text}. They cannot run here. {reason}" if (reason := _why_unusable(build, devices)) else text
 
 
+def dtypes_of(kernel: str) -> tuple[str, ...]:
+    """The names of those that one of our own kernels takes."""
+    return _kernels[kernel, "cpu"].dtypes
+
+
 def check_dtype(op: str, argument: str, dtype: np.dtype[Any], hint: str = "", *, caller: str = "") -> None:
     """`caller` is the public function, where that is not named as its kernel is."""
-    lists = [each for _, each in _outside[op].values()] if op in _outside else [_kernels[op, "cpu"].dtypes]
+    lists = [each for _, each in _outside[op].values()] if op in _outside else [dtypes_of(op)]
     dtypes = dict.fromkeys(itertools.chain(*lists))
     if all(lists) and dtype.name not in dtypes:
         raise TypeError(

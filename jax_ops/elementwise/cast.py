@@ -15,15 +15,16 @@ from jax_ops.core import library
 from jax_ops.core.checks import Checks
 from jax_ops.core.jit import jit
 from jax_ops.core.library import computed_in
+from jax_ops.core.options import chosen_implementation
 from jax_ops.core.primitive import Op
-from jax_ops.elementwise import plain
+from jax_ops.elementwise import narrow, plain
 from jax_ops.elementwise.promotion import promotes_on_read
 from jax_ops.strided.layout import Layout
 from jax_ops.strided.primitives import as_read, gather, loop_attributes, scatter
 from jax_ops.strided.view import View, flatten_for, heads_of, operand
 
 _check = Checks("cast")
-_ROUNDINGS = ("nearest_even", "toward_zero", "stochastic")  # in the order of the kernel's Rounding
+ROUNDINGS = ("nearest_even", "toward_zero", "stochastic")  # in the order of the kernel's Rounding
 
 
 def cast(
@@ -38,10 +39,10 @@ def cast(
 
     A float becomes an integer by clamping, with NaN as 0. A complex number becomes a real one by dropping its imaginary
     part, with a `ComplexWarning`. Anything but zero becomes `True`. The gradient is the cast back, to nearest, and 0
-    where saturation clamped. An integer result is a constant.
+    where saturation clamped. An integer or float8_e8m0fnu result is a constant.
 
     Args:
-        x: An array or a `View`: bool, any integer of 8 to 64 bits, float8_e4m3fn, float8_e5m2, float16, bfloat16,
+        x: An array or a `View`: bool, any integer of 4 to 64 bits, float4_e2m1fn, any float8, float16, bfloat16,
             float32, float64, complex64 or complex128.
         dtype: Any of the same.
         rounding: `"nearest_even"`, `"toward_zero"` or `"stochastic"`. `None` is `astype`'s rule: nearest-even to a
@@ -61,14 +62,9 @@ def cast(
         >>> round(float(rounded.mean()), 2)
         0.25
     """
-    target = _target(dtype)
-    if rounding is None:
-        rounding = "nearest_even" if jnp.issubdtype(target, jnp.inexact) else "toward_zero"
-    _check.choice("rounding", rounding, _ROUNDINGS)
-    if (key is None) == (rounding == "stochastic"):
-        expected = "be given for stochastic rounding, and only then"
-        _check.fail(ValueError, "key", expected, f"{'no' if key is None else 'a'} key with rounding={rounding!r}")
-    keys = None if key is None else _check.operand("key", key)
+    target = target_dtype(_check, dtype)
+    rounding = _check.choice("rounding", default_rounding(target) if rounding is None else rounding, ROUNDINGS)
+    keys = key_for(_check, rounding, key)
     run = partial(_cast, dtype=target, rounding=rounding, saturate=_check.flag("saturate", saturate))
     if not isinstance(x, View | Array):
         with jax.enable_x64(True):  # which keeps all 64 bits of data on the host
@@ -82,15 +78,33 @@ def cast(
     return run(operand(_check, "x", x), keys)
 
 
-def _target(dtype: Any) -> np.dtype[Any]:
+def default_rounding(dtype: np.dtype[Any]) -> str:
+    return "nearest_even" if jnp.issubdtype(dtype, jnp.inexact) else "toward_zero"
+
+
+def key_for(check: Checks, rounding: str, key: Any) -> Any:
+    """The key as `jax.jit` takes it. There is one if and only if the rounding is stochastic."""
+    if (key is None) == (rounding == "stochastic"):
+        expected = "be given for stochastic rounding, and only then"
+        check.fail(ValueError, "key", expected, f"{'no' if key is None else 'a'} key with rounding={rounding!r}")
+    return None if key is None else check.operand("key", key)
+
+
+def _check_dtype(check: Checks, name: str, dtype: np.dtype[Any]) -> None:
+    if dtype not in narrow.DTYPES:
+        hint = f" It may also be {', '.join(x.name for x in narrow.DTYPES)}."
+        library.check_dtype("cast", name, dtype, hint, caller=check.op)
+
+
+def target_dtype(check: Checks, dtype: Any) -> np.dtype[Any]:
     try:
         asked = np.dtype(dtype if dtype is not None else "none")
     except (TypeError, ValueError):
-        _check.fail(TypeError, "dtype", "be a dtype", repr(dtype))
-    library.check_dtype("cast", "dtype", asked)
+        check.fail(TypeError, "dtype", "be a dtype", repr(dtype))
+    _check_dtype(check, "dtype", asked)
     kept: np.dtype[Any] = jax.dtypes.canonicalize_dtype(asked)
     if kept != asked and not any(dtype is kind for kind in (int, float, complex)):
-        warnings.warn(f"cast: {asked} needs jax_enable_x64, so the result is {kept}.", stacklevel=3)
+        warnings.warn(f"{check.op}: {asked} needs jax_enable_x64, so the result is {kept}.", stacklevel=3)
     return kept
 
 
@@ -102,24 +116,25 @@ def _would_narrow(x: Any) -> bool:
 
 @jit(static_argnames=("dtype", "rounding", "saturate"))
 def _cast(x: Array | View, key: Array | None, *, dtype: np.dtype[Any], rounding: str, saturate: bool) -> Array:
-    library.check_dtype("cast", "x", x.dtype)
+    _check_dtype(_check, "x", x.dtype)
     if key is None:
         shape, (base,), (layout,) = flatten_for("cast", x)
         return convert(base, layout, dtype, rounding, saturate).reshape(shape)
 
-    words = _key_words(key, x.shape)
+    words = key_words(_check, key, x.shape)
     item_rank = x.ndim - (words.ndim - 1)
     keys = heads_of(words.reshape(*words.shape[:-1], *[1] * item_rank, words.shape[-1]))
     shape, (base, flat_keys), (layout, key_layout) = flatten_for("cast", x, keys)
     draws = plain.Draws(key_layout, words.shape[-1], item_rank)
-    (result,) = _cast_op(base, flat_keys, layout=layout, dtype=dtype, rounding=rounding, saturate=saturate, draws=draws)
+    result = _bind(base, flat_keys, layout=layout, dtype=dtype, rounding=rounding, saturate=saturate, draws=draws)
     return result.reshape(shape)
 
 
-def _key_words(key: Array, shape: tuple[int, ...]) -> Array:
-    words = _check.key_words("key", key)
+def key_words(check: Checks, key: Array, shape: tuple[int, ...]) -> Array:
+    """One key, or one for each item along leading axes of `shape`."""
+    words = check.key_words("key", key)
     if words.shape[:-1] != shape[: words.ndim - 1]:
-        _check.fail(ValueError, "key", f"be one key, or match leading axes of x {shape}", words.shape[:-1])
+        check.fail(ValueError, "key", f"be one key, or match leading axes of x {shape}", words.shape[:-1])
     return words
 
 
@@ -127,9 +142,15 @@ def convert(
     x: Array, layout: Layout, dtype: np.dtype[Any], rounding: str = "nearest_even", saturate: bool = False
 ) -> Array:
     """A cast with no random bits, from and to `[..., n]`."""
-    if x.dtype == dtype and not saturate:
+    if x.dtype == dtype and not saturate and dtype not in narrow.DTYPES:
         return gather(x, layout).astype(dtype)
-    return _cast_op(x, None, layout=layout, dtype=dtype, rounding=rounding, saturate=saturate, draws=None)[0]
+    return _bind(x, None, layout=layout, dtype=dtype, rounding=rounding, saturate=saturate, draws=None)
+
+
+def _bind(x: Array, key: Array | None, *, dtype: np.dtype[Any], **params: Any) -> Array:
+    is_plain = x.dtype in narrow.DTYPES or dtype in narrow.DTYPES
+    with chosen_implementation("xla" if is_plain else chosen_implementation.value):
+        return _cast_op(narrow.widened(x), key, dtype=dtype, **params)[0]
 
 
 def _lower(
@@ -144,7 +165,7 @@ def _lower(
     saturate: bool,
     draws: plain.Draws | None,
 ) -> Sequence[Array]:
-    call = partial(call, rounding=_ROUNDINGS.index(rounding), saturate=saturate)
+    call = partial(call, rounding=ROUNDINGS.index(rounding), saturate=saturate)
     read, layout = as_read(x, layout)
     if key is None or draws is None:
         return call(read, **loop_attributes(x=layout))
@@ -162,7 +183,7 @@ def _lower(
 def _jvp(
     operands: Sequence[Any], tangents: Sequence[Any], *, layout: Layout, dtype: np.dtype[Any], saturate: bool, **_: Any
 ) -> list[Array | None]:
-    if not jnp.issubdtype(dtype, jnp.inexact):
+    if not jnp.issubdtype(dtype, jnp.inexact) or dtype == narrow.POWERS_OF_TWO:  # which cannot hold a tangent of 0
         return [None]
     (x, key), tangent = operands, tangents[0]
     tangent = _unless_clamped(tangent, x, dtype) if saturate else tangent
@@ -181,7 +202,7 @@ def _unless_clamped(tangent: Array, x: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def _transpose(cotangents: Sequence[Array], operands: Sequence[Any], *, layout: Layout, **_: Any) -> list[Array]:
-    (cotangent,), source = cotangents, operands[0].core
+    cotangent, source = narrow.widened(cotangents[0]), operands[0].core
     if inverse := layout.inverse(source.shape[0]):
         return [convert(cotangent, inverse, source.dtype)]
     # Overlaps are summed before anything is rounded.

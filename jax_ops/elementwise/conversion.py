@@ -12,7 +12,8 @@ from jax import Array, lax
 
 from jax_ops.core.library import computed_in
 from jax_ops.core.rounding import rounded, widen
-from jax_ops.elementwise.float_bits import NEAREST, Format, Rule, is_zero
+from jax_ops.elementwise import narrow
+from jax_ops.elementwise.float_bits import NEAREST, Format, Rule, is_zero, rounded_code
 
 
 def converted(
@@ -30,6 +31,10 @@ def converted(
         return lax.complex(*jnp.broadcast_arrays(real, imaginary))
     x = x.real if jnp.iscomplexobj(x) else x.astype(np.uint8) if x.dtype == np.bool_ else x
     from_integer = jnp.issubdtype(x.dtype, jnp.integer)
+    if dtype in narrow.INTEGERS:
+        whole = converted(x, np.dtype(np.int8), rule, saturate)
+        info = jnp.iinfo(dtype)
+        return (whole if from_integer and not saturate else jnp.clip(whole, int(info.min), int(info.max))).astype(dtype)
     if jnp.issubdtype(dtype, jnp.integer):
         return _between_integers(x, dtype, saturate) if from_integer else _to_integer(x, dtype, rule)
     target, wide = Format(dtype), computed_in(dtype)
@@ -37,7 +42,8 @@ def converted(
         x, rule = _round_integer(x, target, rule), NEAREST if rule.rounding == "stochastic" else rule
     else:
         x = x.astype(wide) if from_integer else _widened(x, wide)
-    return _narrowed(_clamped(x, target) if saturate else x, target, rule)
+    x = _clamped(x, target) if saturate else x
+    return narrow.narrowed(x, target, rule, saturate) if dtype in narrow.FLOATS else _narrowed(x, target, rule)
 
 
 def widened(x: Array, dtype: np.dtype[Any]) -> Array:
@@ -107,13 +113,8 @@ def _narrowed(x: Array, target: Format, rule: Rule) -> Array:
         return rounded(x.astype(np.float16)) if target.dtype == np.float16 else _nearest_bfloat16(x)
     source = Format(x.dtype)
     magnitude = source.magnitude(x)
-    digits, shift = magnitude, jnp.asarray(source.fraction_bits - target.fraction_bits, source.word)
-    if source.bias > target.bias:  # below the target's least normal exponent, each step down costs one more digit
-        least_normal = source.bias - target.bias + 1
-        exponent = jnp.clip(magnitude >> source.fraction_bits, 1, least_normal)
-        digits, shift = magnitude - ((exponent - 1) << source.fraction_bits), shift + least_normal - exponent
     overflows = magnitude == source.overflow if rule.rounding == "toward_zero" else True
-    code = jnp.minimum(rule.shift_right(digits, shift), jnp.where(overflows, target.overflow, target.largest))
+    code = jnp.minimum(rounded_code(x, target, rule), jnp.where(overflows, target.overflow, target.largest))
     return target.with_sign_of(x, jnp.where(magnitude > source.overflow, ~target.sign, code))
 
 

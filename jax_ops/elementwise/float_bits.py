@@ -16,7 +16,7 @@ class Format:
 
     def __init__(self, dtype: Any) -> None:
         info = jnp.finfo(dtype)
-        self.dtype, self.word = np.dtype(dtype), np.dtype(f"uint{info.bits}")
+        self.dtype, self.word = np.dtype(dtype), np.dtype(f"uint{max(info.bits, 8)}")
         self.width, self.fraction_bits, self.bias = int(info.bits), int(info.nmant), 1 - int(info.minexp)
         self.sign = self.word.type(1 << (self.width - 1))
         self.largest = self.code(info.max)
@@ -64,6 +64,18 @@ class Rule:
 
 
 NEAREST = Rule()
+
+
+def rounded_code(x: Array, target: Format, rule: Rule) -> Array:
+    """The code of `abs(x)` in a format with fewer digits, as if its exponents had no upper limit."""
+    source = Format(x.dtype)
+    magnitude = source.magnitude(x)
+    digits, shift = magnitude, jnp.asarray(source.fraction_bits - target.fraction_bits, source.word)
+    if source.bias > target.bias:  # below the target's least normal exponent, each step down costs one more digit
+        least_normal = source.bias - target.bias + 1
+        exponent = jnp.clip(magnitude >> source.fraction_bits, 1, least_normal)
+        digits, shift = magnitude - ((exponent - 1) << source.fraction_bits), shift + least_normal - exponent
+    return rule.shift_right(digits, shift)
 
 
 def is_zero(x: Array) -> Array:

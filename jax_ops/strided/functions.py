@@ -11,11 +11,12 @@ from jax.typing import ArrayLike
 from jax_ops.core import compat, library
 from jax_ops.core.checks import Checks
 from jax_ops.core.jit import jit
-from jax_ops.core.limits import MAX_ELEMENTS, check_loop
+from jax_ops.core.limits import check_loop
 from jax_ops.elementwise.promotion import common_dtype
 from jax_ops.strided.layout import Layout
 from jax_ops.strided.primitives import scatter
 from jax_ops.strided.view import View, flat_from, flatten, operand, restrided, view, windows_of
+from jax_ops.strided.windows import Integers, Padding, Sides, axis_count, padding_argument, window_arguments
 
 
 def as_strided(x: ArrayLike, shape: int | Sequence[int], strides: int | Sequence[int], offset: int = 0) -> Array:
@@ -85,73 +86,96 @@ def _add(places: View, updates: Array) -> Array:
     return compat.weak_if(weak, total.astype(dtype).reshape(places.base.shape))
 
 
-def unfold(x: ArrayLike | View, size: int, step: int = 1, *, axis: int = -1) -> Array:
-    """Sliding windows along an axis. What is left after the last whole window is dropped.
+def unfold(
+    x: ArrayLike | View, size: Sides, step: Sides = 1, *, axis: Sides | None = None, padding: Padding = 0
+) -> Array:
+    """Sliding windows along one axis or several. What is left after the last whole window is dropped.
 
     The gradient is `fold`. To read the windows without copying them, use `view(x).unfold(size, step)`.
 
     Args:
-        x: Any shape and dtype. Axes before `axis` are batch axes.
-        size: The length of a window, at most that of the axis. An empty axis has no windows.
-        step: The distance from one window to the next.
-        axis: The axis to slide along.
+        x: Any shape and dtype. Axes before the first of `axis` are batch axes.
+        size: The length of a window, at most that of the padded axis, or a tuple with one for each axis. An empty axis
+            has no windows.
+        step: The distance from one window to the next, or a tuple.
+        axis: The axis to slide along, or a tuple. By default they are the last ones.
+        padding: How many zeros go at both ends of each axis, or a sequence with a number or a pair `(before, after)`
+            for each.
 
     Returns:
-        `[..., W, *rest, size]` for `x` of `[..., length, *rest]`, with `W = (length - size) // step + 1` windows.
+        `x` with each of those axes replaced by its `(padded length - size) // step + 1` windows, and then the axes of a
+        window, in the order of `axis`.
 
     Examples:
         >>> jo.unfold(jnp.arange(6), 3, 2)
         Array([[0, 1, 2],
                [2, 3, 4]], dtype=int32)
+        >>> jo.unfold(jnp.ones((8, 224, 224, 3)), (16, 16), 16, axis=(1, 2)).shape
+        (8, 14, 14, 3, 16, 16)
     """
     check = Checks("unfold")
     x = view(operand(check, "x", x))
     library.check_dtype("as_strided", "x", x.dtype, caller="unfold")
-    return windows_of(check, x, size, step, axis).copy()
+    sizes, steps, axes = window_arguments(check, "size", size, step, axis, x.ndim)
+    widths = dict(zip(axes, padding_argument(check, padding, len(axes)), strict=True))
+    if any(map(any, widths.values())):
+        x = view(jnp.pad(x.copy(), [widths.get(i, (0, 0)) for i in range(x.ndim)]))
+    return windows_of(check, x, sizes, steps, axes).copy()
 
 
-def fold(windows: ArrayLike, length: int, step: int = 1, *, axis: int = -1) -> Array:
-    """Overlap-add: the transpose of `unfold`, and its inverse where windows tile the axis.
+def fold(
+    windows: ArrayLike, length: Sides, step: Sides = 1, *, axis: Sides | None = None, padding: Padding = 0
+) -> Array:
+    """Overlap-add: the transpose of `unfold`, and its inverse where windows tile the axes.
 
     Overlaps are summed in a fixed order, in float32 at least. Places that no window covers are 0. The gradient is
     `unfold`.
 
     Args:
-        windows: `[..., W, *rest, size]`, as `unfold` returns them.
-        length: The result's length along `axis`. It must be one that unfolds to this many windows.
-        step: The distance from one window to the next.
-        axis: An axis of the result, as it was given to `unfold`.
+        windows: As `unfold` returns them.
+        length: The result's length along `axis`, or a tuple. With the padding, it must unfold to this many windows.
+        step: The distance from one window to the next, or a tuple.
+        axis: An axis of the result or a tuple, as it was given to `unfold`.
+        padding: As it was given to `unfold`. What falls on it is dropped.
 
     Returns:
-        `[..., length, *rest]`, with the dtype of `windows`.
+        An array with the shape that `unfold` was given, and the dtype of `windows`.
 
     Examples:
         >>> jo.fold(jnp.ones((2, 3)), 6, 2)
         Array([1., 1., 2., 1., 1., 0.], dtype=float32)
+        >>> jo.fold(jnp.ones((2, 1, 2, 2)), (3, 2)).tolist()
+        [[1.0, 1.0], [2.0, 2.0], [1.0, 1.0]]
     """
     check = Checks("fold")
-    return _fold(
-        check.operand("windows", windows),
-        length=check.integer("length", length, minimum=0, limit=MAX_ELEMENTS),
-        step=check.integer("step", step, minimum=1, limit=MAX_ELEMENTS),
-        axis=check.integer("axis", axis),
-    )
+    windows, count = check.operand("windows", windows), axis_count(length, step, axis)
+    shape = jnp.shape(windows)
+    if len(shape) < 2 * count or any(size == 0 for size in shape[len(shape) - count :]):
+        form = f"[..., {'count, ..., ' * count}{', '.join(['size'] * count)}]"
+        check.fail(ValueError, "windows", f"have shape {form} with a size above 0", shape)
+    lengths, steps, axes = window_arguments(check, "length", length, step, axis, len(shape) - count)
+    return _fold(windows, lengths=lengths, steps=steps, axes=axes, padding=padding_argument(check, padding, count))
 
 
-@jit(static_argnames=("length", "step", "axis"))
-def _fold(windows: Array, *, length: int, step: int, axis: int) -> Array:
+@jit(static_argnames=("lengths", "steps", "axes", "padding"))
+def _fold(
+    windows: Array, *, lengths: Integers, steps: Integers, axes: Integers, padding: tuple[tuple[int, int], ...]
+) -> Array:
     check = Checks("fold")
     library.check_dtype("as_strided_add", "windows", windows.dtype, caller="fold")
-    if windows.ndim < 2 or windows.shape[-1] == 0:
-        check.fail(ValueError, "windows", "have shape [..., count, ..., size] with a size above 0", windows.shape)
-    axis = check.axis("axis", axis, windows.ndim - 1)
-    batch, (count, *rest, size) = windows.shape[:axis], map(check.static, windows.shape[axis:])
-    layout = Layout.dense((length, *rest)).unfold(size, step, 0)
-    if layout.shape[0] != count:
-        least = (count - 1) * step + size
-        fitting = f"from {max(least, 0) if count else 0} to {least + step - 1}"
-        check.fail(ValueError, "length", f"be {fitting} for windows {windows.shape} at step {step}", length)
-    check_loop(check, (*batch, length, *rest))
-    like = ShapeDtypeStruct((math.prod(rest, start=length),), windows.dtype)
-    total = scatter(flat_from(check, windows, axis), layout.normalised(), like)
-    return compat.weak_if(jax.typeof(windows).weak_type, total.reshape(*batch, length, *rest))
+    first, rank = min(axes), windows.ndim - len(axes)
+    batch, counts = windows.shape[:first], [*map(check.static, windows.shape[first:rank])]
+    padded, kept = list(counts), [slice(None)] * len(counts)
+    for axis, length, (before, after) in zip(axes, lengths, padding, strict=True):
+        padded[axis - first], kept[axis - first] = before + length + after, slice(before, before + length)
+    layout = Layout.dense(padded)
+    for axis, length, step, size, ends in zip(axes, lengths, steps, windows.shape[rank:], padding, strict=True):
+        layout, count = layout.unfold(check.static(size), step, axis - first), counts[axis - first]
+        if layout.shape[axis - first] != count:
+            least = (count - 1) * step + size - sum(ends)
+            fitting = f"from {max(least, 0) if count else 0} to {least + step - 1}"
+            check.fail(ValueError, "length", f"be {fitting} for windows {windows.shape} at step {step}", length)
+    check_loop(check, (*batch, *padded))
+    like = ShapeDtypeStruct((math.prod(padded),), windows.dtype)
+    total = scatter(flat_from(check, windows, first), layout.normalised(), like).reshape(*batch, *padded)
+    return compat.weak_if(jax.typeof(windows).weak_type, total[..., *kept])

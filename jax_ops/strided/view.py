@@ -15,10 +15,11 @@ from jax.typing import ArrayLike
 from jax_ops.core import compat, library, options
 from jax_ops.core.checks import Checks
 from jax_ops.core.jit import jit
-from jax_ops.core.limits import MAX_ELEMENTS, check_loop
+from jax_ops.core.limits import check_loop
 from jax_ops.strided import markers
 from jax_ops.strided.layout import Layout
 from jax_ops.strided.primitives import gather
+from jax_ops.strided.windows import Sides, window_arguments
 
 _SCALAR = Layout()
 
@@ -135,9 +136,10 @@ class View:
             check.static(self.shape[axis])
         return self._with(self._layout.diagonal(check.integer("offset", offset, limit=math.inf), first, second))
 
-    def unfold(self, size: int, step: int = 1, *, axis: int = -1) -> "View":
+    def unfold(self, size: Sides, step: Sides = 1, *, axis: Sides | None = None) -> "View":
         """Sliding windows, as in the function `unfold`."""
-        return windows_of(Checks("View.unfold"), self, size, step, axis)
+        check = Checks("View.unfold")
+        return windows_of(check, self, *window_arguments(check, "size", size, step, axis, self.ndim))
 
     def as_strided(self, shape: int | Sequence[int], strides: int | Sequence[int], offset: int | None = None) -> "View":
         """Another layout over the same base, in elements of `base.ravel()`. By default it starts where this does."""
@@ -310,13 +312,13 @@ def _index(layout: Layout, key: tuple[Any, ...]) -> Layout:
     return Layout.of(axes, offset)
 
 
-def windows_of(check: Checks, x: View, size: Any, step: Any, axis: Any) -> View:
-    axis = check.axis("axis", axis, x.ndim)
-    size = check.integer("size", size, minimum=1, limit=MAX_ELEMENTS)
-    step = check.integer("step", step, minimum=1, limit=math.inf)
-    if 0 < check.static(x.shape[axis]) < size:
-        check.fail(ValueError, "size", f"be at most the length of axis {axis} of {x.shape}", size)
-    return x._with(x._layout.unfold(size, step, axis))
+def windows_of(check: Checks, x: View, sizes: Sequence[int], steps: Sequence[int], axes: Sequence[int]) -> View:
+    layout = x._layout
+    for size, step, axis in zip(sizes, steps, axes, strict=True):
+        if 0 < check.static(x.shape[axis]) < size:
+            check.fail(ValueError, "size", f"be at most the length of axis {axis} of {x.shape}", size)
+        layout = layout.unfold(size, step, axis)
+    return x._with(layout)
 
 
 def restrided(check: Checks, x: View, shape: Any, strides: Any, offset: Any) -> View:

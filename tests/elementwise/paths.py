@@ -44,3 +44,17 @@ def broadcasts(rng, chosen):
     for dtype, shape in itertools.product(chosen("complex64", "complex128"), [(33, 131), (131,)]):
         yield (dtype, "beside a real", shape), mixed(normal(rng, 33, 131, dtype=dtype), normal(rng, *shape))
     yield "float16 beside a number", mixed(normal(rng, 33, 131, dtype=np.float16), 2.0**17)
+
+
+def trees(rng, chosen):
+    """More leaves than one launch takes, some of them empty, odd, or unaligned."""
+    key, sizes = jax.random.key(0), [0, 1, 7, 8, 2048, 2056, 4099] * 15
+
+    @jax.jit
+    def run(leaves):
+        leaves = [*leaves, leaves[-1][1:]]
+        casts = [jo.cast_tree(leaves, target, saturate=True) for target in ("float8_e4m3fn", "float16", "float32")]
+        return casts, jo.apply_updates(leaves, casts[2], key=key), jo.apply_updates(casts[1], leaves, key=key)
+
+    for dtype in chosen("float8_e5m2", "bfloat16", "float32"):
+        yield dtype, run([rng.standard_normal(size).astype(jnp.dtype(dtype)) for size in sizes])

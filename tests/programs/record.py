@@ -25,7 +25,7 @@ def plain(tree):
     leaves = (
         jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x for x in jax.tree.leaves(tree)
     )
-    return [np.asarray(x, np.float32 if x.dtype == jnp.bfloat16 else None) for x in leaves]
+    return [np.asarray(x, np.float32 if "float" in x.dtype.name and x.dtype.itemsize <= 2 else None) for x in leaves]
 
 
 def model():

@@ -66,7 +66,7 @@ def test_every_case_and_every_kernel_is_in_a_saved_program():
     for name in NAMES:
         program, inputs = load(name), recorded(name)[0]
         called.update(re.findall(r"custom_call @jax_ops_(\w+)", jax.jit(program).lower(*inputs).as_text()))
-    assert called == {kernel.op for kernel in jo.kernels()}
+    assert called == {kernel.op for kernel in jo.kernels()} - {"cast_many"}  # which is exported as a `cast` a leaf
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -7,7 +7,15 @@ from tests.strided.paths import windows
 
 SPEC = OpSpec(
     "fold",
-    cases=[Case("last", lambda x: jo.fold(x, 8, 2), lambda rng, n: (normal(rng, n, 3, 3),), kernel="as_strided_add")],
+    cases=[
+        Case("last", lambda x: jo.fold(x, 8, 2), lambda rng, n: (normal(rng, n, 3, 3),), kernel="as_strided_add"),
+        Case(
+            "tiles",
+            lambda x: jo.fold(x, (5, 4), (2, 1), padding=[1, 0]),
+            lambda rng, n: (normal(rng, n, 3, 3, 3, 2),),
+            kernel="as_strided_add",
+        ),
+    ],
     paths=[windows],
     large=[Large("signals", lambda x: jo.fold(x, 1001, 160), lambda rng: (normal16(rng, 7, 4, 400),))],
     limits=[

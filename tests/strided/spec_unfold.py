@@ -12,7 +12,14 @@ SPEC = OpSpec(
             lambda rng, n: (normal(rng, n, 8, 2),),
             any_shape=True,
             kernel="as_strided",
-        )
+        ),
+        Case(
+            "patches",
+            lambda x: jo.unfold(x, (3, 2), (2, 1), axis=(-2, -3), padding=[1, (0, 2)]),
+            lambda rng, n: (normal(rng, n, 4, 5, 2),),
+            any_shape=True,
+            kernel="as_strided",
+        ),
     ],
     paths=[windows],
     large=[Large("signals", lambda x: jo.unfold(x, 400, 160), lambda rng: (normal16(rng, 7, 1001),))],

@@ -1,0 +1,191 @@
+// A tile is widened into the cache, with its rows padded to whole groups of 16. Each step is then a pass over groups.
+#include "csrc/quantize/quantize.h"
+
+#include <algorithm>
+
+#include "csrc/elementwise/tile_cpu.h"
+
+namespace jo {
+namespace quantize {
+namespace {
+
+constexpr int kGroup = 1 << kGroupShift, kCapacity = 1 << kTileShift, kPiece = kTileCapacity<float>;
+
+Element ElementOf(Format format) {
+  if (format == Format::kWide) return Element::Of<float>();
+  return format == Format::kFloat16 ? Element::Of<Float16>() : Element::Of<BFloat16>();
+}
+
+class TileWork {
+ public:
+  TileWork(const Params& params, const Tile& tile)
+      : params_(params),
+        tile_(tile),
+        slots_(params, tile),
+        groups_(CeilDiv(tile.columns, kGroup)),
+        pitch_(groups_ * kGroup) {}
+
+  void Run() {
+    Load();
+    Settle();
+    if (params_.key) Draw();
+    WithValueType(params_.type, [&](auto zero) { Convert<decltype(zero)>(); });
+    if (!params_.fake) return StoreCodes();
+    const Element element = ElementOf(params_.x.whole.format);
+    char* result = static_cast<char*>(params_.copies[0].values) + tile_.ItemStart(params_) * element.bytes;
+    ForEachPiece(result, [&](const Patch& patch, float* values) { TileIo<float>::Store(values, patch); });
+  }
+
+ private:
+  // Calls `body(patch, values)` on pieces of the tile that `TileIo` can move. `matrix` has the layout of `x`.
+  template <typename F>
+  void ForEachPiece(const void* matrix, F body) {
+    const Element element = ElementOf(params_.x.whole.format);
+    const int64_t length = params_.copies[0].columns, down = tile_.copy ? 1 : length, across = tile_.copy ? length : 1;
+    const int height = pitch_ == tile_.columns ? Max(kPiece / pitch_, 1) : 1;
+    for (int row = 0; row < tile_.rows; row += height) {
+      for (int column = 0; column < tile_.columns; column += kPiece) {
+        const int64_t start = (tile_.first_row + row) * down + (tile_.first_column + column) * across;
+        char* data = const_cast<char*>(static_cast<const char*>(matrix)) + start * element.bytes;
+        Patch patch(element, data, Min(kPiece, tile_.columns - column), across);
+        patch.rows = Min(height, tile_.rows - row), patch.down = down;
+        body(patch, values_ + row * pitch_ + column);
+      }
+    }
+  }
+
+  void Load() {
+    ForEachPiece(params_.x[tile_.item].data, [](const Patch& patch, float* values) {
+      patch.PrefetchNext();
+      TileIo<float>::Load(patch, values);
+    });
+    if (pitch_ == tile_.columns) return;
+    for (int row = 0; row < tile_.rows; ++row)
+      std::fill_n(values_ + row * pitch_ + tile_.columns, pitch_ - tile_.columns, 0);
+  }
+
+  // Gives each group the scale of its block.
+  void Settle() {
+    uint32_t maxima[kMaxSlots], amax = 0;
+    Scale table[kMaxSlots];
+    std::fill_n(maxima, slots_.count, 0);
+    if (params_.rule != ScaleRule::kGiven || params_.amax) {
+      Vectorized([&] {
+        const int width = Min(1 << slots_.column_shift, pitch_);
+        for (int row = 0; row < tile_.rows; ++row) {
+          for (int column = 0; column < pitch_; column += width) {
+            uint32_t& slot = maxima[slots_.Of(row, column)];
+            slot = Max(slot, Largest(values_ + row * pitch_ + column, Min(width, pitch_ - column)));
+          }
+        }
+      });
+    }
+    const Params params = params_;  // copies, which no store could be thought to change
+    const Tile tile = tile_;
+    const Slots slots = slots_;
+    for (int slot = 0; slot < slots.count; ++slot) {
+      table[slot] = slots.Settle(params, tile, slot, maxima[slot]);
+      amax = Max(amax, maxima[slot]);
+    }
+    for (int row = 0, i = 0; row < tile.rows; ++row) {
+      for (int group = 0; group < groups_; ++group) scales_[i++] = table[slots.Of(row, group * kGroup)];
+    }
+    if (!params.amax) return;
+    uint32_t* const total = params.amax + tile.item;
+    uint32_t seen = __atomic_load_n(total, __ATOMIC_RELAXED);
+    while (seen < amax && !__atomic_compare_exchange_n(total, &seen, amax, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+    }
+  }
+
+  static uint32_t Largest(const float* values, int count) {
+    typedef int32_t Group __attribute__((vector_size(4 * kGroup)));
+    Group most = {}, bits;
+    for (int i = 0; i < count; i += kGroup) {
+      memcpy(&bits, values + i, sizeof bits);
+      bits &= 0x7fffffff;
+      most = bits > most ? bits : most;
+    }
+    int32_t largest = 0;
+#pragma omp simd reduction(max : largest)
+    for (int i = 0; i < kGroup; ++i) largest = Max<int32_t>(largest, most[i]);
+    return largest;
+  }
+
+  void Draw() {
+    const RandomKey key = RandomKey::Load(params_.key[tile_.item], params_.key_length);
+    for (int row = 0; row < tile_.rows; ++row) {
+      for (int column = 0; column < pitch_; column += kPiece) {
+        const uint64_t position = tile_.Origin(params_) + tile_.Position(params_, row, column);
+        DrawRun(key, position, Min(kPiece, pitch_ - column), draws_ + row * pitch_ + column);
+      }
+    }
+  }
+
+  template <typename T>
+  void Convert() {
+    const int groups = tile_.rows * groups_;
+    const Count<kCapacity> count = {groups * kGroup};
+    const float tensor_scale = tile_.TensorScale(params_);
+    Vectorized([&] {
+      for (int group = 0; group < groups; ++group) {
+        const float multiplier = scales_[group].multiplier;
+        float* values = values_ + group * kGroup;
+#pragma omp simd
+        for (int i = 0; i < kGroup; ++i) values[i] = Scaled(values[i], multiplier);
+      }
+      if (params_.key) {
+        Transform(count, codes_, [](float x, uint32_t draw) { return RandomCode<T>(x, draw); }, +values_, +draws_);
+      } else {
+        Transform(count, codes_, [](float x) { return Narrow<T>(Saturate(x, kLargestOf<T>)).bits; }, +values_);
+      }
+      if (!params_.fake) return;
+      Transform(count, values_, [](uint8_t code) { return Widen(T{code}); }, +codes_);
+      for (int group = 0; group < groups; ++group) {
+        const float scale = scales_[group].scale;
+        float* values = values_ + group * kGroup;
+#pragma omp simd
+        for (int i = 0; i < kGroup; ++i) values[i] = ScaledBack(values[i], scale, tensor_scale);
+      }
+    });
+  }
+
+  void StoreCodes() {
+    const Copy& copy = params_.copies[tile_.copy];
+    if (copy.packed) {
+      Vectorized([&] {
+        for (size_t i = 0, pairs = tile_.rows * pitch_ / 2; i < pairs; ++i)
+          pairs_[i] = codes_[2 * i] | codes_[2 * i + 1] << 4;
+      });
+    }
+    for (int row = 0; row < tile_.rows; ++row) {
+      const int64_t start = tile_.ItemStart(params_) + tile_.Position(params_, row, 0);
+      const uint8_t* from = (copy.packed ? pairs_ : codes_) + (row * pitch_ >> copy.packed);
+      memcpy(static_cast<uint8_t*>(copy.values) + (start >> copy.packed), from, tile_.columns >> copy.packed);
+    }
+  }
+
+  const Params& params_;
+  const Tile tile_;
+  const Slots slots_;
+  const int groups_, pitch_;  // of a row
+  Scale scales_[kMaxSlots];
+  alignas(64) float values_[kCapacity];
+  alignas(64) uint32_t draws_[kCapacity];
+  alignas(64) uint8_t codes_[kCapacity], pairs_[kCapacity / 2];
+};
+
+}  // namespace
+
+void Quantize(const CpuThreads& threads, const Params& params) {
+  if (params.amax) std::fill_n(params.amax, params.batch, 0);
+  const Tiles tiles(params, /*area_shift=*/12, /*width_shift=*/12);
+  threads.ParallelFor(tiles.count(), 0.5 * tiles.area(), [&](int64_t begin, int64_t end) {
+    for (int64_t index = begin; index < end; ++index) {
+      TileWork(params, tiles[index]).Run();
+      if (params.both) TileWork(params, tiles[index].Transposed()).Run();
+    }
+  });
+}
+
+}  // namespace quantize
+}  // namespace jo

@@ -1,0 +1,1 @@
+"""Scaled casts to float8 and float4, and back."""
