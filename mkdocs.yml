@@ -22,6 +22,7 @@ nav:
       - Detection: docs/detection.md
       - docs/layers.md
       - docs/elementwise.md
+      - docs/low-precision.md
       - docs/strided.md
       - docs/programs.md
       - Between devices: docs/devices.md
@@ -32,6 +33,7 @@ nav:
       - Straightening text: notebooks/perspective.ipynb
       - Registering photographs: notebooks/registration.ipynb
       - Training in bfloat16: notebooks/stochastic_rounding.ipynb
+      - Float8 and float4: notebooks/quantization.ipynb
       - A learned Fourier filter: notebooks/fourier_filter.ipynb
       - notebooks/own_op.ipynb
   - Your own op:

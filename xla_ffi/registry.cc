@@ -26,6 +26,7 @@ std::vector<Kernel> Registry() {
       Declare<CastHandler>("cast", AllTypes()),
       Declare<CastManyHandler>("cast_many", LeafTypes()),
       Declare<quantize::Handler>("quantize", quantize::SourceTypes()),
+      Declare<quantize::AmaxHandler>("quantize_amax", quantize::SourceTypes()),
       Declare<ArithmeticHandler<Operation::kAdd>>("add", AllTypes()),
       Declare<ArithmeticHandler<Operation::kSubtract>>("subtract", AllTypes()),
       Declare<ArithmeticHandler<Operation::kMultiply>>("multiply", AllTypes()),

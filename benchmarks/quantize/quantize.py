@@ -11,7 +11,7 @@ from benchmarks.rows import Benchmark, Row, Small, job, streaming_target, tenfol
 from benchmarks.streaming import copy_to_torch, sampled_jax, sampled_torch, side_of, streaming_contest, wide_noise
 
 _BLOCKS = {"e4m3": (-1, -1), "mxfp8": (1, 32), "nvfp4": (1, 16)}
-_TOLERANCE = 0.01  # a quotient that is rounded otherwise moves a few values by a step
+_TOLERANCE = 0.02  # bfloat16 inputs often fall on ties, which a quotient that is rounded otherwise moves by a step
 _MX_OFFSET = 0x1FFFFF - (8 << 23)  # added to the bits of a magnitude, it leaves the exponent of ceil(log2(a / 448))
 
 
@@ -29,8 +29,8 @@ def in_jax(x: Array, scale: Array | None, format: str, block: tuple[int, int]) -
         scales, multiplier = exponents.astype(jnp.uint8), lax.bitcast_convert_type((254 - exponents) << 23, jnp.float32)
     elif format == "nvfp4":
         overall = 448 * 6 / sizes.max()
-        scales = lax.optimization_barrier(jnp.minimum(sizes * (overall / 6), 448).astype(jnp.float8_e4m3fn))
-        multiplier = overall / jnp.maximum(scales.astype(jnp.float32), 2.0**-9)
+        scales = lax.optimization_barrier(jnp.minimum(sizes * (overall * (1 / 6)), 448).astype(jnp.float8_e4m3fn))
+        multiplier = 1 / (jnp.maximum(scales.astype(jnp.float32), 2.0**-9) * lax.optimization_barrier(1 / overall))
     else:
         scales = sizes / 448
         multiplier = 1 / scale if scale is not None else 448 / jnp.maximum(sizes, 1e-30)

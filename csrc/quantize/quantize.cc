@@ -66,49 +66,76 @@ class TileWork {
 
   // Gives each group the scale of its block.
   void Settle() {
-    uint32_t maxima[kMaxSlots], amax = 0;
-    Scale table[kMaxSlots];
-    std::fill_n(maxima, slots_.count, 0);
-    if (params_.rule != ScaleRule::kGiven || params_.amax) {
-      Vectorized([&] {
-        const int width = Min(1 << slots_.column_shift, pitch_);
-        for (int row = 0; row < tile_.rows; ++row) {
-          for (int column = 0; column < pitch_; column += width) {
-            uint32_t& slot = maxima[slots_.Of(row, column)];
-            slot = Max(slot, Largest(values_ + row * pitch_ + column, Min(width, pitch_ - column)));
-          }
-        }
-      });
-    }
-    const Params params = params_;  // copies, which no store could be thought to change
-    const Tile tile = tile_;
-    const Slots slots = slots_;
-    for (int slot = 0; slot < slots.count; ++slot) {
-      table[slot] = slots.Settle(params, tile, slot, maxima[slot]);
-      amax = Max(amax, maxima[slot]);
-    }
-    for (int row = 0, i = 0; row < tile.rows; ++row) {
-      for (int group = 0; group < groups_; ++group) scales_[i++] = table[slots.Of(row, group * kGroup)];
-    }
-    if (!params.amax) return;
-    uint32_t* const total = params.amax + tile.item;
-    uint32_t seen = __atomic_load_n(total, __ATOMIC_RELAXED);
-    while (seen < amax && !__atomic_compare_exchange_n(total, &seen, amax, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+    alignas(64) uint32_t maxima[kMaxSlots];
+    alignas(64) Scale table[kMaxSlots];
+    const Slots slots = slots_;  // a copy, which no store could be thought to change
+    if (params_.rule != ScaleRule::kGiven || params_.amax) FindMaxima(maxima);
+    if (params_.amax) Raise(params_.amax + tile_.item, *std::max_element(maxima, maxima + slots.count));
+    params_.rule == ScaleRule::kGiven ? ReadScales(table) : MakeScales(maxima, table);
+    for (int row = 0, groups = groups_; row < tile_.rows; ++row) {
+      for (int group = 0; group < groups; ++group) scales_[row * groups + group] = table[slots.Of(row, group * kGroup)];
     }
   }
 
-  static uint32_t Largest(const float* values, int count) {
-    typedef int32_t Group __attribute__((vector_size(4 * kGroup)));
-    Group most = {}, bits;
-    for (int i = 0; i < count; i += kGroup) {
-      memcpy(&bits, values + i, sizeof bits);
-      bits &= 0x7fffffff;
-      most = bits > most ? bits : most;
+  // Neighbours are paired off for as long as they share a block. Unlike a reduction of each block, that fills vectors.
+  void FindMaxima(uint32_t* maxima) {
+    const Slots slots = slots_;
+    uint32_t *from = draws_, *to = draws_ + kCapacity / 2;  // there are no draws yet
+    int shift = 1;
+    Vectorized([&] {
+      const auto pair_off = [&](const auto* __restrict source, uint32_t* __restrict target, auto read) {
+        for (size_t i = 0, count = tile_.rows * pitch_ >> shift; i < count; ++i) {
+          target[i] = Max(read(source[2 * i]), read(source[2 * i + 1]));
+        }
+      };
+      pair_off(+values_, from, [](float x) { return Magnitude(x); });
+      for (; shift < slots.column_shift && pitch_ % (2 << shift) == 0; std::swap(from, to)) {
+        ++shift;
+        pair_off(from, to, [](uint32_t x) { return x; });
+      }
+    });
+    std::fill_n(maxima, slots.count, 0);
+    for (int row = 0, across = pitch_ >> shift; row < tile_.rows; ++row) {
+      for (int i = 0; i < across; ++i) {
+        uint32_t& slot = maxima[slots.Of(row, i << shift)];
+        slot = Max(slot, from[row * across + i]);
+      }
     }
-    int32_t largest = 0;
-#pragma omp simd reduction(max : largest)
-    for (int i = 0; i < kGroup; ++i) largest = Max<int32_t>(largest, most[i]);
-    return largest;
+  }
+
+  void ReadScales(Scale* table) const {
+    for (int slot = 0; slot < slots_.count; ++slot) {
+      if (!slots_.IsInside(tile_, slot)) continue;
+      table[slot] = GivenScale(params_.copies[tile_.copy], tile_.item, slots_.Block(params_, tile_, slot));
+    }
+  }
+
+  void MakeScales(const uint32_t* maxima, Scale* table) const {
+    alignas(64) uint32_t codes[kMaxSlots];
+    const ScaleRule rule = params_.rule;
+    const float largest = LargestOf(params_.type);
+    float factors[2] = {};
+    if (params_.factors) std::copy_n(params_.factors[tile_.item], 2, factors);
+    Vectorized([&] {
+      const auto make = [&](ScaleRule known) {
+#pragma omp simd
+        for (int slot = 0; slot < slots_.count; ++slot) {
+          const StoredScale scale = ScaleFor(known, largest, maxima[slot], factors);
+          table[slot].multiplier = scale.value.multiplier, table[slot].scale = scale.value.scale,
+          codes[slot] = scale.code;
+        }
+      };
+      if (rule == ScaleRule::kNvfp4) return make(ScaleRule::kNvfp4);  // a loop for each, so that it has no branch
+      if (rule == ScaleRule::kMxCeil) return make(ScaleRule::kMxCeil);
+      if (rule == ScaleRule::kMxFloor) return make(ScaleRule::kMxFloor);
+      rule == ScaleRule::kExact ? make(ScaleRule::kExact) : make(ScaleRule::kCeil);
+    });
+    WithScaleCodes(rule, params_.copies[tile_.copy], tile_.item, [&](auto* stored) {
+      const int inside = CeilDiv(tile_.columns, 1 << slots_.column_shift);
+      for (int first = 0; first < slots_.count; first += 1 << slots_.across_shift) {
+        std::copy_n(codes + first, inside, stored + slots_.Block(params_, tile_, first));
+      }
+    });
   }
 
   void Draw() {

@@ -78,6 +78,15 @@ struct Table {
   Scale scales[kMaxSlots];
 };
 
+// The scale of a block, which is read if it is given, and otherwise made and stored.
+__device__ Scale ScaleOf(const Params& params, const Tile& tile, int64_t block, uint32_t magnitude) {
+  const Copy& copy = params.copies[tile.copy];
+  if (params.rule == ScaleRule::kGiven) return GivenScale(copy, tile.item, block);
+  const StoredScale scale = ScaleFor(params.rule, LargestOf(params.type), magnitude, params.factors[tile.item]);
+  WithScaleCodes(params.rule, copy, tile.item, [&](auto* codes) { codes[block] = scale.code; });
+  return scale.value;
+}
+
 // Fills the table with the scales of the tile's blocks. Every thread must call it.
 template <typename Layout>
 __device__ void Settle(const Params& params, const Tile& tile, Layout layout, const Run (&runs)[kRun], Table& table) {
@@ -110,12 +119,12 @@ __device__ void Settle(const Params& params, const Tile& tile, Layout layout, co
   uint32_t amax = 0;
   for (int slot = threadIdx.x; slot < slots.count; slot += kThreads) {
     const uint32_t magnitude = params.rule != ScaleRule::kGiven || reports ? table.maxima[slot] : 0;
-    table.scales[slot] = slots.Settle(params, tile, slot, magnitude);
+    if (slots.IsInside(tile, slot))
+      table.scales[slot] = ScaleOf(params, tile, slots.Block(params, tile, slot), magnitude);
     amax = Max(amax, magnitude);
   }
   if (reports && WarpNumber() * kWarpSize < slots.count) {
-    for (int step = 1; step < kWarpSize; step *= 2) amax = Max(amax, __shfl_xor_sync(kAllLanes, amax, step));
-    if (Lane() == 0) atomicMax(params.amax + tile.item, amax);
+    RaiseByWarp(params.amax + tile.item, amax);
   }
   __syncthreads();
 }

@@ -12,6 +12,7 @@
 #include "csrc/common/floats.h"
 #include "csrc/common/philox.h"
 #include "csrc/common/rounding.h"
+#include "csrc/quantize/amax.h"
 
 namespace jo {
 namespace quantize {
@@ -36,9 +37,15 @@ JO_HOST_DEVICE void WithValueType(ValueType type, F body) {
   body(Float4E2M1{});
 }
 
+JO_HOST_DEVICE float LargestOf(ValueType type) {
+  return type == ValueType::kE4M3   ? kLargestOf<Float8E4M3>
+         : type == ValueType::kE5M2 ? kLargestOf<Float8E5M2>
+                                    : kLargestOf<Float4E2M1>;
+}
+
 // One copy of the result: of the matrix, or of its transpose.
 struct Copy {
-  int rows, columns;
+  int rows, columns, blocks_down, blocks_across;
   Operand<float> given;  // under kGiven, a `Scale` for each block
   void* values;
   void* scales;  // null if they are given or not wanted
@@ -62,9 +69,6 @@ struct Params {
 
 void Quantize(const CpuThreads& threads, const Params& params);
 void Quantize(CudaStream stream, const Params& params);
-
-// Magnitudes have the order of their bits, and NaN's is the greatest.
-JO_HOST_DEVICE uint32_t Magnitude(float x) { return BitCast<uint32_t>(x) & 0x7fffffff; }
 
 // A block's values are its elements times `multiplier`, and they come back times `scale`.
 struct Scale {
@@ -101,6 +105,22 @@ JO_HOST_DEVICE StoredScale ScaleFor(ScaleRule rule, float largest, uint32_t magn
   const int exponent = Clamp(difference, rule == ScaleRule::kCeil ? -126 : -127, 127);
   const Scale scale = {finite ? PowerOfTwo(-exponent) : nan, finite ? PowerOfTwo(exponent) : nan};
   return {scale, rule == ScaleRule::kCeil ? BitCast<uint32_t>(scale.scale) : finite ? exponent + 127u : 255u};
+}
+
+JO_HOST_DEVICE Scale GivenScale(const Copy& copy, int item, int64_t block) {
+  return {copy.given[item][2 * block], copy.given[item][2 * block + 1]};
+}
+
+// Calls `use` with a pointer to where the codes of an item's scales go, if they are wanted.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
+template <typename F>
+JO_HOST_DEVICE void WithScaleCodes(ScaleRule rule, const Copy& copy, int item, F use) {
+  if (!copy.scales) return;
+  const int64_t start = int64_t{copy.blocks_down} * copy.blocks_across * item;
+  if (rule <= ScaleRule::kCeil) return use(static_cast<uint32_t*>(copy.scales) + start);
+  use(static_cast<uint8_t*>(copy.scales) + start);
 }
 
 // A block whose scale is NaN has values of 0, since not every type has a NaN.
@@ -190,29 +210,18 @@ struct Slots {
 
   JO_HOST_DEVICE int Of(int row, int column) const { return row >> row_shift << across_shift | column >> column_shift; }
 
-  // The scale of a slot, which is read if it is given, and otherwise made and stored.
-  JO_HOST_DEVICE Scale Settle(const Params& params, const Tile& tile, int slot, uint32_t magnitude) const {
-    const int row = slot >> across_shift << row_shift, column = (slot & ((1 << across_shift) - 1)) << column_shift;
-    if (column >= tile.columns) return {};
-    const Copy& copy = params.copies[tile.copy];
-    const int64_t down = ((copy.rows - 1) >> params.block_row_shift) + 1;
-    const int64_t across = ((copy.columns - 1) >> params.block_column_shift) + 1;
-    const int64_t block = ((tile.first_row + row) >> params.block_row_shift) * across +
-                          ((tile.first_column + column) >> params.block_column_shift);
-    if (params.rule == ScaleRule::kGiven)
-      return {copy.given[tile.item][2 * block], copy.given[tile.item][2 * block + 1]};
+  // Whether a slot's block has any element.
+  JO_HOST_DEVICE bool IsInside(const Tile& tile, int slot) const { return Column(slot) < tile.columns; }
 
-    float largest = 0;
-    WithValueType(params.type, [&](auto zero) { largest = kLargestOf<decltype(zero)>; });
-    const StoredScale scale = ScaleFor(params.rule, largest, magnitude, params.factors[tile.item]);
-    const int64_t place = tile.item * down * across + block;
-    if (copy.scales && params.rule <= ScaleRule::kCeil) {
-      static_cast<uint32_t*>(copy.scales)[place] = scale.code;
-    } else if (copy.scales) {
-      static_cast<uint8_t*>(copy.scales)[place] = scale.code;
-    }
-    return scale.value;
+  // The number of a slot's block in its item.
+  JO_HOST_DEVICE int64_t Block(const Params& params, const Tile& tile, int slot) const {
+    const int row = tile.first_row + (slot >> across_shift << row_shift), column = tile.first_column + Column(slot);
+    const int64_t across = params.copies[tile.copy].blocks_across;
+    return (row >> params.block_row_shift) * across + (column >> params.block_column_shift);
   }
+
+ private:
+  JO_HOST_DEVICE int Column(int slot) const { return (slot & ((1 << across_shift) - 1)) << column_shift; }
 };
 
 }  // namespace quantize

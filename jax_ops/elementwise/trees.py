@@ -45,7 +45,7 @@ def cast_tree(
     leaves, structure = jax.tree.flatten(tree)
     chosen = {i: x for i, x in enumerate(leaves) if _is_array(x) and jnp.issubdtype(x.dtype, jnp.floating)}
     changed = _cast_leaves(chosen, key, job=Job(target, rounding, saturate))
-    return structure.unflatten([changed.get(i, x) for i, x in enumerate(leaves)])
+    return jax.tree.unflatten(structure, [changed.get(i, x) for i, x in enumerate(leaves)])
 
 
 def apply_updates(params: Any, updates: Any, *, key: Array) -> Any:
@@ -80,7 +80,7 @@ def apply_updates(params: Any, updates: Any, *, key: Array) -> Any:
     }
     traced = any(isinstance(x, jax.core.Tracer) for x in leaves)  # no other array can have been donated
     changed = _update_leaves(pairs, check.operand("key", key), in_place=traced)
-    return structure.unflatten([changed.get(i, x) for i, x in enumerate(leaves)])
+    return jax.tree.unflatten(structure, [changed.get(i, x) for i, x in enumerate(leaves)])
 
 
 def _is_array(x: Any) -> bool:
@@ -89,6 +89,7 @@ def _is_array(x: Any) -> bool:
 
 def _for_each_leaf(check: Checks, params: Any, updates: Any) -> list[Any]:
     """The update of each leaf of the parameters, or `None`."""
+    structure: Any
     given, structure = jax.tree.flatten(updates, is_leaf=lambda x: x is None)
     expected = "have the structure of params, with None for what stays"
     try:
@@ -97,7 +98,7 @@ def _for_each_leaf(check: Checks, params: Any, updates: Any) -> list[Any]:
         check.fail(ValueError, "updates", expected, structure, str(error))
     found: list[Any] = []
     for update, part in zip(given, parts, strict=True):
-        inner = jax.tree.structure(part)
+        inner: Any = jax.tree.structure(part)
         if update is not None and part is not None and inner.num_nodes != inner.num_leaves:
             check.fail(ValueError, "updates", expected, f"one array for {inner}")
         found += [update] * inner.num_leaves
@@ -125,9 +126,9 @@ def _in_groups(
     """Runs together the leaves that have the same job and the same types."""
     groups = defaultdict(list)
     for i, job in jobs.items():
-        groups[job, *((x.dtype, compat.varying_axes(x)) for x in operands[i])].append(i)
+        groups[job, tuple((x.dtype, compat.varying_axes(x)) for x in operands[i])].append(i)
     results: dict[int, Array] = {}
-    for (job, *_), numbers in groups.items():
+    for (job, _), numbers in groups.items():
         keys = None if key is None else _leaf_keys(check, key, numbers)
         results.update(zip(numbers, cast_many(job, [operands[i] for i in numbers], keys), strict=True))
     return results

@@ -1,8 +1,8 @@
-"""The primitive behind the scaled casts, and its plain form.
+"""The primitives behind the scaled casts, and their plain forms.
 
-Its operands are the matrix, a multiplier and a scale for each block of each copy if those are given, NVFP4's two
-factors, a key, and the position of the matrix's first element as two words. Its results are the largest magnitude, and
-then the values and the scales of each copy. A result that is not wanted is empty.
+The operands of `quantize` are the matrix, a multiplier and a scale for each block of each copy if those are given,
+NVFP4's two factors, a key, and the position of the matrix's first element as two words. Its results are the largest
+magnitude, and then the values and the scales of each copy. A result that is not wanted is empty.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ from jax_ops.core.primitive import Op
 from jax_ops.core.rounding import from_bits, multiply
 from jax_ops.elementwise.conversion import converted
 from jax_ops.elementwise.float_bits import NEAREST, Rule
-from jax_ops.quantize.formats import E2M1, RULES, VALUE_TYPES, Recipe
+from jax_ops.quantize.formats import E2M1, RULES, VALUE_TYPES, WHOLE, Recipe
 from jax_ops.quantize.scales import Scales, block_magnitudes, for_each_element, scaled_back, scales_for
 
 MAX_OWN_ROW = 2**14  # the longest row of which the kernel finds the scale itself
@@ -79,7 +79,7 @@ def _plain_copy(
     return [values, scales.stored[:0, :0] if fake or given is not None else scales.stored]
 
 
-def plain_item(
+def _plain(
     x: Array,
     given_rowwise: Array | None,
     given_colwise: Array | None,
@@ -92,7 +92,7 @@ def plain_item(
     fake: bool,
     reports: bool,
 ) -> list[Array]:
-    results = [from_bits(block_magnitudes(x, (-1, -1)))[0, : int(reports)]]
+    results = [from_bits(block_magnitudes(x, (WHOLE, WHOLE)))[0, : int(reports)]]
     for copy, (matrix, given) in enumerate([(x, given_rowwise), (x.T, given_colwise)][: 1 + both]):
         rule = NEAREST
         if key is not None and origin is not None:
@@ -114,6 +114,14 @@ quantize_op = Op(
     core_ranks=(2, 3, 3, 1, 1, 1),
     out_shapes=_out_shapes,
     lower=_lower,
-    plain=for_each_item(plain_item),
+    plain=for_each_item(_plain),
     jvp=_refuse,
+)
+
+# The largest magnitude of a matrix, as the bits of a float32.
+amax_op = Op(
+    "quantize_amax",
+    core_ranks=(2,),
+    out_shapes=lambda x: [ShapeDtypeStruct((), np.int32)],
+    plain=for_each_item(lambda x: [block_magnitudes(x, (WHOLE, WHOLE))[0, 0]]),
 )

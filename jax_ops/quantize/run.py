@@ -13,8 +13,8 @@ from jax_ops.core.rounding import from_bits, to_bits
 from jax_ops.elementwise import narrow
 from jax_ops.elementwise.cast import key_words
 from jax_ops.quantize import strips
-from jax_ops.quantize.formats import WHOLE, Recipe
-from jax_ops.quantize.primitive import MAX_OWN_ROW, quantize_op
+from jax_ops.quantize.formats import WHOLE, Block, Recipe
+from jax_ops.quantize.primitive import MAX_OWN_ROW, amax_op, quantize_op
 from jax_ops.quantize.scales import (
     NVFP4_RANGE,
     Scales,
@@ -55,11 +55,20 @@ def _broadcasts(size: int, target: int) -> bool:
     return size == 1 or size == target
 
 
-def _known(x: Array, scale: Array | None, recipe: Recipe, both: bool) -> _Known:
+def _magnitudes(check: Checks, x: Array, block: Block) -> Array:
+    """`block_magnitudes` of whole rows or whole matrices, from a kernel."""
+    if 0 in x.shape[-2:]:
+        return block_magnitudes(x, block)
+    count = strips.strip_count(check, x, 1, whole=False) if block[0] == WHOLE else x.shape[-2]
+    parts = amax_op(strips.split(x, -2, count))[0][..., None]
+    return parts.max(-2, keepdims=True) if block[0] == WHOLE else parts
+
+
+def _known(check: Checks, x: Array, scale: Array | None, recipe: Recipe, both: bool) -> _Known:
     if recipe.rule == "nvfp4":
         if scale is not None:
             return _Known([], nvfp4_factors(reciprocal(scale), scale)[..., 0, 0, :], None)
-        amax = block_magnitudes(x, (WHOLE, WHOLE))[..., 0, 0]
+        amax = _magnitudes(check, x, (WHOLE, WHOLE))[..., 0, 0]
         multiplier = multiplier_for(NVFP4_RANGE, amax)
         return _Known([], nvfp4_factors(multiplier, reciprocal(multiplier)), amax)
     if scale is not None:
@@ -71,7 +80,7 @@ def _known(x: Array, scale: Array | None, recipe: Recipe, both: bool) -> _Known:
         or recipe.block[0] == WHOLE
         or (recipe.block[1] == WHOLE and (both or x.shape[-1] > MAX_OWN_ROW))
     ):
-        magnitudes = [block_magnitudes(x, recipe.block)]
+        magnitudes = [_magnitudes(check, x, recipe.block)]
         if both:
             magnitudes.append(magnitudes[0] if recipe.block[0] == WHOLE else block_magnitudes(x.mT, recipe.block))
         return _Known([scales_for(recipe, m) for m in magnitudes], None, magnitudes[0].max((-2, -1), initial=0))
@@ -91,7 +100,7 @@ def run(
 ) -> Outcome:
     """`x` is at most float32, and `scale` is from `scale_per_block`. With `fake`, only the values mean anything."""
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        known = _known(lax.stop_gradient(x), scale, recipe, both)
+        known = _known(check, lax.stop_gradient(x), scale, recipe, both)
         if 0 in x.shape[-2:]:
             copies = [_empty(m, recipe, fake) for m in [x, x.mT][: 1 + both]]
             amax = x.sum((-2, -1), np.float32)

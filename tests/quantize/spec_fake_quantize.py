@@ -12,7 +12,8 @@ SPEC = OpSpec(
             lambda rng, n: (normal(rng, n, 5),),
             smooth=False,
             any_shape=True,
-            kernel="quantize",
+            kernels=2,
+            kernel="quantize_amax",
         ),
         Case(
             "given",

@@ -8,6 +8,16 @@ namespace quantize {
 
 using SourceTypes = Types<Float16, BFloat16, float>;
 
+struct AmaxHandler {
+  template <typename T>
+  static void Run(const Context& context, const Call& call) {
+    const int rows = call.InputSize(0, 0), columns = call.InputSize(0, 1);
+    uint32_t* result = reinterpret_cast<uint32_t*>(call.Output<int32_t>(0, {}));
+    Amax(context.device(),
+         AmaxParams<T>{call.batch(), int64_t{rows} * columns, call.Input<T>(0, {rows, columns}), result});
+  }
+};
+
 // The results are `amax`, and then the values and the scales of each copy. Those that are not wanted are empty.
 struct Handler : Untyped {
   enum { kX, kGivenRowwise, kGivenColwise, kFactors, kKey, kOrigin };
@@ -71,12 +81,12 @@ struct Handler : Untyped {
   }
 
   static Copy ReadCopy(const Call& call, const Params& params, int number, int rows, int columns) {
-    Copy copy = {rows, columns};
+    const int down = ((rows - 1) >> params.block_row_shift) + 1;
+    const int across = ((columns - 1) >> params.block_column_shift) + 1;
+    Copy copy = {rows, columns, down, across};
     const Dtype values = ValuesDtype(call, params, columns);
     copy.values = Output(call, 1 + 2 * number, values, {rows, columns});
     copy.packed = values.id == ffi::F4E2M1FN;
-    const int down = ((rows - 1) >> params.block_row_shift) + 1;
-    const int across = ((columns - 1) >> params.block_column_shift) + 1;
     if (params.rule == ScaleRule::kGiven) {
       copy.given = call.Input<float>(kGivenRowwise + number, {down, across, 2});
     } else if (!params.fake) {

@@ -1,0 +1,50 @@
+// quantize_amax: the largest magnitude of each item, for a scale that spans more than a tile of `quantize`.
+//
+// Strategy: maxima of integers, which keep NaN and are exact in any order, so the parts of an item meet in an atomic.
+// Bound: memory.
+#pragma once
+
+#include "csrc/common/batch.h"
+#include "csrc/common/device.h"
+
+#ifdef __CUDACC__
+#include "csrc/common/launch.cuh"
+#endif
+
+namespace jo {
+namespace quantize {
+
+// The bits of an absolute value. They have the order of the values, and NaN's are the greatest.
+JO_HOST_DEVICE uint32_t Magnitude(float x) { return BitCast<uint32_t>(x) & 0x7fffffff; }
+
+template <typename T>
+struct AmaxParams {
+  int batch;
+  int64_t size;
+  Operand<T> x;
+  uint32_t* result;  // a magnitude for each item
+};
+
+template <typename T>
+void Amax(const CpuThreads& threads, const AmaxParams<T>& params);
+template <typename T>
+void Amax(CudaStream stream, const AmaxParams<T>& params);
+
+// These raise a maximum that other threads raise too.
+#ifdef __CUDACC__
+__device__ inline void RaiseByWarp(uint32_t* total, uint32_t magnitude) {
+  for (int step = 1; step < kWarpSize; step *= 2)
+    magnitude = Max(magnitude, __shfl_xor_sync(kAllLanes, magnitude, step));
+  if (Lane() == 0) atomicMax(total, magnitude);
+}
+#else
+inline void Raise(uint32_t* total, uint32_t magnitude) {
+  uint32_t seen = __atomic_load_n(total, __ATOMIC_RELAXED);
+  while (seen < magnitude &&
+         !__atomic_compare_exchange_n(total, &seen, magnitude, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+  }
+}
+#endif
+
+}  // namespace quantize
+}  // namespace jo
