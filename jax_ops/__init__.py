@@ -36,7 +36,7 @@ from jax_ops.elementwise.trees import apply_updates, cast_tree
 from jax_ops.layers.resnet_unit import ConvNorm, UnitOutput, resnet_unit
 from jax_ops.layers.row_conv import row_conv
 from jax_ops.programs.program import Program, export_program, load_program, run_program
-from jax_ops.quantize.quantize import Quantized, QuantizedPair, dequantize, fake_quantize, quantize, quantize_both
+from jax_ops.quantization.quantize import Quantized, QuantizedPair, dequantize, fake_quantize, quantize, quantize_both
 from jax_ops.sampling.perspective.perspective import Warped, roi_perspective_transform
 from jax_ops.sampling.points.deform_conv import deform_conv
 from jax_ops.sampling.points.deformable_attention import deformable_attention

@@ -13,7 +13,7 @@
 #include "xla_ffi/kernel.h"
 #include "xla_ffi/layers/norm.h"
 #include "xla_ffi/layers/row_conv.h"
-#include "xla_ffi/quantize/quantize.h"
+#include "xla_ffi/quantization/quantize.h"
 #include "xla_ffi/sampling/perspective/perspective.h"
 #include "xla_ffi/sampling/points/points.h"
 #include "xla_ffi/sampling/roi_align/roi_align.h"

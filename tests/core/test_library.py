@@ -16,7 +16,7 @@ from tests.specs import CASES
 
 def test_both_platforms_have_the_same_kernels():
     cpu, cuda = ({(k.op, k.dtypes) for k in jo.kernels() if k.platform == name} for name in ("cpu", "cuda"))
-    assert ("roi_align", ("float16", "bfloat16", "float32", "float64")) in cpu
+    assert ("roi_align", ("float16", "bfloat16", "float32", "float64", "bool", "uint8")) in cpu
     assert cuda == (set() if library.describe("cuda").startswith("none") else cpu)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jax_ops as jo
-from tests.quantize.inputs import matrix
+from tests.quantization.inputs import matrix
 
 pytestmark = pytest.mark.peers
 

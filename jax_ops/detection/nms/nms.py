@@ -101,6 +101,8 @@ def nms_from_iou(
 ) -> Selection:
     """`nms` with overlaps that you have computed, such as those of masks, keypoints or boxes in 3D.
 
+    As there, the result is a constant under `jax.grad`.
+
     Args:
         iou: `[..., N, N]`. A kept `i` drops a later `j` if `iou[i, j]` exceeds the threshold. It need not be symmetric,
             its diagonal has no effect, and NaN drops nothing.

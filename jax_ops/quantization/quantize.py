@@ -15,9 +15,9 @@ from jax_ops.core.jit import jit
 from jax_ops.core.results import result_class
 from jax_ops.core.stand_in import with_derivatives_of
 from jax_ops.elementwise.cast import key_for, target_dtype
-from jax_ops.quantize.formats import SIDES, Recipe, block_count, recipe_for
-from jax_ops.quantize.run import run, scale_per_block
-from jax_ops.quantize.scales import NVFP4_RANGE, for_each_element, scaled_back
+from jax_ops.quantization.formats import SIDES, Recipe, block_count, recipe_for
+from jax_ops.quantization.run import run, scale_per_block
+from jax_ops.quantization.scales import NVFP4_RANGE, for_each_element, scaled_back
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 _SLACK = 1 + 2.0**-20  # a scale that was made from an element must not put it out of range by rounding

@@ -2,7 +2,7 @@
 // For both copies its runs lie one above the other, so it transposes them by reading its registers in another order.
 #include "csrc/common/launch.cuh"
 #include "csrc/common/pack.cuh"
-#include "csrc/quantize/quantize.h"
+#include "csrc/quantization/quantize.h"
 
 namespace jo {
 namespace quantize {

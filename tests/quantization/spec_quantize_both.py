@@ -1,7 +1,7 @@
 import jax_ops as jo
 from tests.inputs import normal, normal16
 from tests.op_spec import Case, Large, OpSpec, WholeNumbers
-from tests.quantize.inputs import constant, paths
+from tests.quantization.inputs import constant, paths
 
 SPEC = OpSpec(
     "quantize_both",

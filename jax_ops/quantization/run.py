@@ -12,10 +12,10 @@ from jax_ops.core.checks import Checks
 from jax_ops.core.rounding import from_bits, to_bits
 from jax_ops.elementwise import narrow
 from jax_ops.elementwise.cast import key_words
-from jax_ops.quantize import strips
-from jax_ops.quantize.formats import WHOLE, Block, Recipe
-from jax_ops.quantize.primitive import MAX_OWN_ROW, amax_op, quantize_op
-from jax_ops.quantize.scales import (
+from jax_ops.quantization import strips
+from jax_ops.quantization.formats import WHOLE, Block, Recipe
+from jax_ops.quantization.primitive import MAX_OWN_ROW, amax_op, quantize_op
+from jax_ops.quantization.scales import (
     NVFP4_RANGE,
     Scales,
     block_magnitudes,

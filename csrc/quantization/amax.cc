@@ -1,4 +1,4 @@
-#include "csrc/quantize/amax.h"
+#include "csrc/quantization/amax.h"
 
 #include <algorithm>
 

@@ -1,5 +1,5 @@
 // A tile is widened into the cache, with its rows padded to whole groups of 16. Each step is then a pass over groups.
-#include "csrc/quantize/quantize.h"
+#include "csrc/quantization/quantize.h"
 
 #include <algorithm>
 

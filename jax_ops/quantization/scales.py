@@ -1,4 +1,4 @@
-"""From the largest magnitudes of blocks to their scales, in plain JAX. It follows csrc/quantize/quantize.h.
+"""From the largest magnitudes of blocks to their scales, in plain JAX. It follows csrc/quantization/quantize.h.
 
 A magnitude is the bits of a float32's absolute value. Those have the order of the values, and NaN's is the greatest.
 """
@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax_ops.core.rounding import divide, from_bits, multiply, to_bits
 from jax_ops.elementwise import narrow
 from jax_ops.elementwise.conversion import converted
-from jax_ops.quantize.formats import E4M3, E8M0, WHOLE, Block, Recipe, block_count
+from jax_ops.quantization.formats import E4M3, E8M0, WHOLE, Block, Recipe, block_count
 
 NVFP4_RANGE = 448.0 * 6.0  # the largest scale times the largest value
 _INFINITY, _FRACTION, _NAN = 0x7F800000, 0x7FFFFF, np.float32(np.nan)

@@ -12,7 +12,7 @@ WHOLE = -1  # the side of a block that spans its axis
 E4M3, E5M2, E2M1, E8M0, FLOAT32 = map(
     np.dtype, (jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.float4_e2m1fn, jnp.float8_e8m0fnu, np.float32)
 )
-# In the order of `ValueType` and `ScaleRule` in csrc/quantize/quantize.h.
+# In the order of `ValueType` and `ScaleRule` in csrc/quantization/quantize.h.
 VALUE_TYPES = (E4M3, E5M2, E2M1)
 RULES = ("given", "exact", "ceil", "mx_ceil", "mx_floor", "nvfp4")
 

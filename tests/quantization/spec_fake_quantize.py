@@ -1,7 +1,7 @@
 import jax_ops as jo
 from tests.inputs import normal, normal16, raw_keys, scalar
 from tests.op_spec import Case, Large, OpSpec, WholeNumbers
-from tests.quantize.inputs import paths
+from tests.quantization.inputs import paths
 
 SPEC = OpSpec(
     "fake_quantize",

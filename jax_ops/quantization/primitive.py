@@ -18,8 +18,8 @@ from jax_ops.core.primitive import Op
 from jax_ops.core.rounding import from_bits, multiply
 from jax_ops.elementwise.conversion import converted
 from jax_ops.elementwise.float_bits import NEAREST, Rule
-from jax_ops.quantize.formats import E2M1, RULES, VALUE_TYPES, WHOLE, Recipe
-from jax_ops.quantize.scales import Scales, block_magnitudes, for_each_element, scaled_back, scales_for
+from jax_ops.quantization.formats import E2M1, RULES, VALUE_TYPES, WHOLE, Recipe
+from jax_ops.quantization.scales import Scales, block_magnitudes, for_each_element, scaled_back, scales_for
 
 MAX_OWN_ROW = 2**14  # the longest row of which the kernel finds the scale itself
 

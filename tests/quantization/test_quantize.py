@@ -11,8 +11,8 @@ from jax.sharding import AxisType, NamedSharding
 import jax_ops as jo
 from jax_ops.extend.trials import collectives
 from tests.inputs import assert_close, assert_same, f32, normal, raw_keys, spoil
-from tests.quantize import oracle
-from tests.quantize.inputs import RECIPES, matrix, name_of
+from tests.quantization import oracle
+from tests.quantization.inputs import RECIPES, matrix, name_of
 
 each_recipe = pytest.mark.parametrize("recipe", RECIPES, ids=name_of)
 KEY = np.uint32([7, 8])

@@ -12,12 +12,12 @@
 #include "csrc/common/floats.h"
 #include "csrc/common/philox.h"
 #include "csrc/common/rounding.h"
-#include "csrc/quantize/amax.h"
+#include "csrc/quantization/amax.h"
 
 namespace jo {
 namespace quantize {
 
-// Saved programs hold these numbers. jax_ops/quantize/formats.py has them in the same order.
+// Saved programs hold these numbers. jax_ops/quantization/formats.py has them in the same order.
 enum class ValueType { kE4M3, kE5M2, kE2M1 };
 enum class ScaleRule { kGiven, kExact, kCeil, kMxCeil, kMxFloor, kNvfp4 };
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "csrc/quantize/quantize.h"
+#include "csrc/quantization/quantize.h"
 #include "xla_ffi/kernel.h"
 
 namespace jo {

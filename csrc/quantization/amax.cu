@@ -1,5 +1,5 @@
 #include "csrc/common/pack.cuh"
-#include "csrc/quantize/amax.h"
+#include "csrc/quantization/amax.h"
 
 namespace jo {
 namespace quantize {
