@@ -1,8 +1,9 @@
 // Greedy suppression on the CPU.
 // Strategy: only kept boxes suppress, so each candidate is tested against those alone, a vector at a time,
 //   until the first hit. Kept boxes are filed by label. Once they are many, the threads share the tests of a
-//   block of candidates against the boxes kept before that block.
-// Bound: candidates x kept boxes of the same label; memory is linear.
+//   block of candidates against the boxes kept before that block. Once they are very many, the candidates that are left
+//   go into a tree, where each kept box marks those that it overlaps.
+// Bound: the pairs of one label that nearly touch, or candidates x kept boxes if that is less; memory is linear.
 #pragma once
 
 #include <algorithm>
@@ -12,6 +13,7 @@
 #include "csrc/common/device.h"
 #include "csrc/common/simd.h"
 #include "csrc/detection/boxes/columns_cpu.h"
+#include "csrc/detection/nms/box_tree_cpu.h"
 #include "csrc/detection/nms/sort_cpu.h"
 #include "csrc/detection/nms/suppress.h"
 
@@ -119,57 +121,142 @@ int KeepDominant(const Source source, const SuppressionRule<T> rule, RankKey<T>*
   return total;
 }
 
+// The greedy pass over sorted candidates. Labels share a few hundred shelves, each with its own kept boxes and tree.
+template <typename T, typename Source>
+class RankedSuppression {
+ public:
+  RankedSuppression(const Source& source, const SuppressionRule<T>& rule, const RankKey<T>* ranked, int count,
+                    int32_t* indices)
+      : source_(source),
+        rule_(rule),
+        ranked_(ranked),
+        count_(count),
+        indices_(indices),
+        kept_(source.labelled() ? kShelves : 1),
+        tested_(kept_.size()) {}
+
+  int Run(const CpuThreads& threads) {
+    for (int first = 0; first < count_ && total_ < rule_.max_output; first += kBlock) {
+      const int size = Min(kBlock, count_ - first);
+      bool dropped[kBlock] = {};
+      if (most_.empty() && TreesPay(threads, first)) MarkForAllKept();
+      if (most_.empty() && !rule_.adaptive() && longest_ >= kManyKept) TestInParallel(threads, first, size, dropped);
+      Vectorized([&] {
+        for (int i = 0; i < size && total_ < rule_.max_output; ++i) {
+          if (!dropped[i]) Consider(first + i);
+        }
+      });
+    }
+    return total_;
+  }
+
+ private:
+  using Shape = typename Source::Shape;
+  static constexpr int kBlock = 2048, kManyKept = 512, kShelves = 251;
+
+  int ShelfOf(int64_t label) const { return source_.labelled() ? static_cast<uint64_t>(label) % kShelves : 0; }
+  int64_t GroupOf(uint32_t index) const { return rule_.across_labels ? 0 : source_.LabelAt(index); }
+
+  void TestInParallel(const CpuThreads& threads, int first, int size, bool* dropped) {
+    threads.ParallelFor(size, longest_ / 4.0, [&](int64_t begin, int64_t end) {
+      Vectorized([&] {
+        for (int64_t i = begin; i < end; ++i) {
+          const uint32_t index = ranked_[first + i].index;
+          const int64_t label = GroupOf(index);
+          dropped[i] = kept_[ShelfOf(label)].Suppress(source_.BoxAt(index), label, rule_.threshold, rule_.offset, 0);
+        }
+      });
+    });
+    for (size_t shelf = 0; shelf < kept_.size(); ++shelf) tested_[shelf] = kept_[shelf].size();
+  }
+
+  void Consider(int position) {
+    const uint32_t index = ranked_[position].index;
+    int uncapped = 0;
+    int& of_label = rule_.capped() ? kept_of_label_[source_.LabelAt(index)] : uncapped;
+    if (of_label == rule_.max_per_label) return;
+    const int64_t label = GroupOf(index);
+    const int shelf = ShelfOf(label);
+    T fixed = rule_.threshold;
+    T& threshold = rule_.adaptive() ? thresholds_.try_emplace(label, fixed).first->second : fixed;
+    if (most_.empty()) {
+      const Shape box = source_.BoxAt(index);
+      if (kept_[shelf].Suppress(box, label, threshold, rule_.offset, tested_[shelf])) return;
+      kept_[shelf].Add(box, label, rule_.offset);
+      longest_ = Max(longest_, kept_[shelf].size()), tests_ += kept_[shelf].size();
+    } else {
+      if (most_[position] > threshold) return;
+      Mark(index);
+    }
+    threshold = rule_.Decay(threshold), ++of_label;
+    indices_[total_++] = index;
+  }
+
+  // The trees are built once the tests so far have cost as much as that does. They are used once a kept box would meet
+  // far fewer candidates there than a candidate meets kept boxes, which never happens if the boxes lie in one pile.
+  // Boxes that are apart must not suppress each other, as they do under a negative threshold.
+  bool TreesPay(const CpuThreads& threads, int first) {
+    constexpr int kTestsToPlaceOne = 512, kSample = 64, kMargin = 4;
+    if (!(rule_.threshold >= 0) || rule_.eta < 0 || longest_ < 2 * kManyKept) return false;
+    if (trees_.empty()) {
+      if (tests_ < int64_t{kTestsToPlaceOne} * (count_ - first) || count_ - first < kBlock) return false;
+      BuildTrees(threads, first);
+      for (int64_t i = 0; i < kSample; ++i) {
+        const int index = indices_[i * total_ / kSample];
+        reach_ += trees_[ShelfOf(GroupOf(index))].Reach(source_.BoxAt(index));
+      }
+    }
+    return reach_ * kMargin < int64_t{longest_} * kSample;
+  }
+
+  void BuildTrees(const CpuThreads& threads, int first) {
+    const auto box_at = [&](int position) { return source_.BoxAt(ranked_[position].index); };
+    const auto label_at = [&](int position) { return GroupOf(ranked_[position].index); };
+    std::vector<std::vector<typename BoxTree<Shape>::Entry>> entries(kept_.size());
+    for (int position = first; position < count_; ++position) {
+      BoxTree<Shape>::List(box_at(position), position, rule_.offset, entries[ShelfOf(label_at(position))]);
+    }
+    trees_.resize(kept_.size());
+    threads.ParallelFor(trees_.size(), 100.0 * (count_ - first) / trees_.size(), [&](int64_t begin, int64_t end) {
+      for (int64_t shelf = begin; shelf < end; ++shelf)
+        trees_[shelf].Build(entries[shelf], box_at, label_at, rule_.offset);
+    });
+  }
+
+  void MarkForAllKept() {
+    most_.resize(count_);
+    for (int i = 0; i < total_; ++i) Mark(indices_[i]);
+  }
+
+  __attribute__((noinline)) void Mark(uint32_t index) {
+    const int64_t label = GroupOf(index);
+    const Shape box = source_.BoxAt(index);
+    Vectorized([&] { trees_[ShelfOf(label)].Raise(box, label, rule_.adaptive() ? 0 : rule_.threshold, most_.data()); });
+  }
+
+  const Source& source_;
+  const SuppressionRule<T> rule_;
+  const RankKey<T>* const ranked_;
+  const int count_;
+  int32_t* const indices_;
+  int total_ = 0, longest_ = 0;  // kept boxes in all, and on the fullest shelf
+  std::unordered_map<int64_t, T> thresholds_;
+  std::unordered_map<int64_t, int> kept_of_label_;
+
+  std::vector<KeptBoxes<Shape>> kept_;
+  std::vector<int> tested_;  // how many boxes of each shelf the current block has already faced
+  int64_t tests_ = 0;        // that the kept boxes have passed
+
+  std::vector<BoxTree<Shape>> trees_;
+  int64_t reach_ = 0;    // of a sample of kept boxes, in all
+  std::vector<T> most_;  // each candidate's largest IoU with a kept box, once the trees are in use
+};
+
 // As Suppress below, for sorted candidates. Only this one takes rotated boxes, or a limit for each label.
 template <typename T, typename Source>
 int SuppressRanked(const CpuThreads& threads, const Source& source, const SuppressionRule<T> rule,
                    const RankKey<T>* ranked, int count, int32_t* indices) {
-  constexpr int kBlock = 2048, kManyKept = 512, kShelves = 251;
-  const int shelves = source.labelled() ? kShelves : 1;
-  const auto shelf_of = [&](int64_t label) { return source.labelled() ? static_cast<uint64_t>(label) % kShelves : 0; };
-  const auto group_of = [&](uint32_t index) { return rule.across_labels ? 0 : source.LabelAt(index); };
-  std::vector<KeptBoxes<typename Source::Shape>> kept(shelves);
-  std::vector<int> tested(shelves);  // how many boxes of each shelf the current block has already faced
-  std::unordered_map<int64_t, T> thresholds;
-  std::unordered_map<int64_t, int> kept_of_label;
-  int total = 0, longest = 0;
-
-  for (int first = 0; first < count && total < rule.max_output; first += kBlock) {
-    const int size = Min(kBlock, count - first);
-    bool dropped[kBlock] = {};
-    if (!rule.adaptive() && longest >= kManyKept) {
-      threads.ParallelFor(size, longest / 4.0, [&](int64_t begin, int64_t end) {
-        Vectorized([&] {
-          for (int64_t i = begin; i < end; ++i) {
-            const uint32_t index = ranked[first + i].index;
-            const int64_t label = group_of(index);
-            dropped[i] = kept[shelf_of(label)].Suppress(source.BoxAt(index), label, rule.threshold, rule.offset, 0);
-          }
-        });
-      });
-      for (int shelf = 0; shelf < shelves; ++shelf) tested[shelf] = kept[shelf].size();
-    }
-
-    Vectorized([&] {
-      for (int i = 0; i < size && total < rule.max_output; ++i) {
-        if (dropped[i]) continue;
-        const uint32_t index = ranked[first + i].index;
-        int uncapped = 0;
-        int& of_label = rule.capped() ? kept_of_label[source.LabelAt(index)] : uncapped;
-        if (of_label == rule.max_per_label) continue;
-        const auto box = source.BoxAt(index);
-        const int64_t label = group_of(index);
-        const int shelf = shelf_of(label);
-        T fixed = rule.threshold;
-        T& threshold = rule.adaptive() ? thresholds.try_emplace(label, fixed).first->second : fixed;
-        if (kept[shelf].Suppress(box, label, threshold, rule.offset, tested[shelf])) continue;
-        kept[shelf].Add(box, label, rule.offset);
-        threshold = rule.Decay(threshold), ++of_label;
-        longest = Max(longest, kept[shelf].size());
-        indices[total++] = index;
-      }
-    });
-  }
-  return total;
+  return RankedSuppression<T, Source>(source, rule, ranked, count, indices).Run(threads);
 }
 
 // `source` has a `Shape`, `BoxAt(index)`, `LabelAt(index)` and `labelled()`. `keys` come in order of index, and `spare`

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ops as jo
-from tests.detection.inputs import BOXES
+from tests.detection.inputs import BOXES, scattered_boxes
 from tests.inputs import clustered_boxes, normal, normal16, rotated_clusters, scalar, spoil
 from tests.op_spec import Case, Large, Limit, OpSpec, WholeNumbers
 
@@ -21,6 +21,7 @@ def paths(rng, chosen):
     boxes, scores = clustered_boxes(rng, 2, 301, dtype=np.float16), normal(rng, 2, 301, dtype=jnp.bfloat16)
     yield "16 bits", jo.nms(boxes, scores, 0.5)
     boxes = clustered_boxes(rng, 16_500, per_object=5000, dtype=float)
+    yield "the tree of candidates", jo.nms(spoil(rng, scattered_boxes(rng, 7000), 0.01), normal(rng, 7000), 0.2)
     yield "two merge passes, and deferred candidates", jo.nms(boxes, normal(rng, 16_500), 0.3, max_output=50)
 
 
