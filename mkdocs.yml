@@ -6,27 +6,21 @@ hooks: [docs_site/pages.py, docs_site/reference.py, docs_site/offline.py]
 watch: [README.md, CHANGELOG.md, docs_site, examples, jax_ops, notebooks]
 
 nav:
-  - Start: README.md
-  - Rules for every op: docs/ops.md
-  - Platforms and export: docs/platforms.md
-  - Coming from another library: docs/migrating.md
-  - Ops:
-      - Post-processing: docs/heads.md
-      - Regions: docs/regions.md
-      - Points: docs/sampling.md
-      - Training: docs/training.md
-      - Training a DETR: docs/detr.md
+  - Start:
+      - Overview: README.md
+      - docs/install.md
+      - docs/tour.md
+      - docs/results.md
+  - Guides:
+      - R-CNN: docs/training.md
       - YOLO: docs/yolo.md
+      - DETR: docs/detr.md
       - Instance masks: docs/masks.md
       - Rotated boxes: docs/rotated.md
-      - Detection: docs/detection.md
-      - docs/layers.md
-      - docs/elementwise.md
       - docs/low-precision.md
-      - docs/strided.md
-      - docs/programs.md
-      - Between devices: docs/devices.md
-  - API reference: []  # filled by docs_site/reference.py
+      - docs/signals.md
+      - Your own op: docs/tutorial.md
+      - Coming from another library: docs/migrating.md
   - Notebooks:
       - Detection: notebooks/detection.ipynb
       - Post-processing: notebooks/post_processing.ipynb
@@ -36,15 +30,28 @@ nav:
       - Float8 and float4: notebooks/quantization.ipynb
       - A learned Fourier filter: notebooks/fourier_filter.ipynb
       - notebooks/own_op.ipynb
-  - Your own op:
-      - Tutorial: docs/tutorial.md
+  - docs/faq.md
+  - Reference:
+      - Rules and limits: docs/ops.md
+      - Platforms and export: docs/platforms.md
+      - Boxes: docs/detection.md
+      - Post-processing: docs/heads.md
+      - Regions: docs/regions.md
+      - Points: docs/sampling.md
+      - docs/layers.md
+      - docs/elementwise.md
+      - docs/strided.md
+      - docs/programs.md
+      - Between devices: docs/devices.md
       - The kit: docs/extend.md
+  - API reference: []  # filled by docs_site/reference.py
   - Speed:
       - docs/speed.md
       - GPU: docs/speed/gpu.md
       - CPU: docs/speed/cpu.md
   - Changelog: CHANGELOG.md
   - Working on jax_ops:
+      - docs/contributing.md
       - docs/building.md
       - docs/architecture.md
       - docs/adding-an-op.md

@@ -41,7 +41,8 @@ _entries: dict[str, Entry] = {}
 def on_config(config: MkDocsConfig) -> None:
     package = griffe.load("jax_ops", search_paths=[ROOT], allow_inspection=False)
     public = {name: package[name] for name in map(str, package.exports) if not package[name].is_module}
-    public |= {f"extend.{name}": package["extend"][name] for name in map(str, package["extend"].exports)}
+    for module in ("extend", "plot"):
+        public |= {f"{module}.{name}": package[module][name] for name in map(str, package[module].exports)}
     families = FAMILY.findall((ROOT / "README.md").read_text())
     places = {name: (title, guide) for title, guide, row in families for name in re.findall(r"`([\w.]+)`", row)}
     for name in sorted(public.keys() - places.keys(), key=lambda name: (public[name].is_class, name)):
@@ -52,7 +53,7 @@ def on_config(config: MkDocsConfig) -> None:
         summary = " ".join(public[name].docstring.value.split("\n\n")[0].split())
         decorators = [x.callable_path for x in public[name].decorators]
         _entries[name] = Entry(name, summary, *place, "jax_ops.core.results.result_class" in decorators)
-    section = next(item for item in config.nav if "API reference" in item)
+    section = next(item for item in config.nav if isinstance(item, dict) and "API reference" in item)
     section["API reference"] = [{"All names": "api/index.md"}]
     section["API reference"] += [{title: [{x.name: x.path} for x in group]} for title, group in _groups().items()]
 
@@ -72,7 +73,7 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
     for entry in _entries.values():
         text = f"::: jax_ops.{entry.name}\n"
         if entry.is_result_class:
-            text += "\nIt is a frozen dataclass and a pytree.\n"
+            text += "\nIt is a frozen dataclass and a pytree, with [the methods of a result](../../docs/results.md).\n"
         if entry.guide:
             has_section = re.search(rf"^## {entry.name}$", (ROOT / entry.guide).read_text(), re.MULTILINE)
             text += f"\nMore in [{entry.group}](../{entry.guide}{f'#{entry.name}' if has_section else ''}).\n"

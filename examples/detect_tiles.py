@@ -12,15 +12,14 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-import matplotlib
 import numpy as np
 import skimage
 from jax import Array
 from matplotlib.figure import Figure
-from matplotlib.patches import Rectangle
 
 import jax_ops as jo
 from examples import detr, photographs
+from jax_ops import plot
 
 OVERLAP = 1 / 3  # the share of a tile that its neighbour covers too
 BORDER = 0.01  # a box within this share of a tile from its edge counts as touching it
@@ -70,7 +69,7 @@ def load(path: Path | None) -> np.ndarray:
     return skimage.data.stereo_motorcycle()[0] if path is None else skimage.util.img_as_ubyte(photographs.read(path))
 
 
-def draw(image: np.ndarray, tiles: np.ndarray, objects: list[tuple[str, float, np.ndarray]], path: Path) -> None:
+def draw(image: np.ndarray, tiles: np.ndarray, found: jo.Detections, names: dict[int, str], path: Path) -> None:
     height, width, _ = image.shape
     longer = max(height, width)
     inches = 10  # text keeps its share of the picture at any resolution
@@ -78,17 +77,8 @@ def draw(image: np.ndarray, tiles: np.ndarray, objects: list[tuple[str, float, n
     axes = figure.add_axes((0, 0, 1, 1), xlim=(0, width), ylim=(height, 0))
     axes.set_axis_off()
     axes.imshow(image, extent=(0, width, height, 0), aspect="auto", interpolation="lanczos")
-    for x1, y1, x2, y2 in tiles[1:]:
-        axes.add_patch(Rectangle((x1, y1), x2 - x1, y2 - y1, fill=False, color="white", alpha=0.4, linestyle=":"))
-
-    palette = matplotlib.color_sequences["Set2"]
-    names = list(dict.fromkeys(name for name, _, _ in objects))
-    for name, score, (x1, y1, x2, y2) in reversed(objects):  # the best on top
-        colour = palette[names.index(name) % len(palette)]
-        axes.add_patch(Rectangle((x1, y1), x2 - x1, y2 - y1, fill=False, color=colour, linewidth=2))
-        tag = {"color": colour, "pad": 1.5}
-        side = "bottom" if y1 > longer / 50 else "top"  # inside the box if there is no room above
-        axes.text(x1, y1, f"{name} {score:.2f}", fontsize=9, verticalalignment=side, bbox=tag)
+    plot.draw_boxes(axes, tiles[1:], color="white", alpha=0.4, linewidth=1, linestyle=":")
+    plot.draw_boxes(axes, found, class_names=names, linewidth=2)
     photographs.write(figure, path, dpi=np.clip(longer, 1000, 3000) / inches)
 
 
@@ -114,13 +104,12 @@ def main() -> None:
     print(f"Device: {jax.devices()[0].device_kind}")
     print(f"Running a batch of {len(tiles)}, cut from {width:,} x {height:,} pixels.", flush=True)
     start = time.perf_counter()
-    found = jax.device_get(detect(detr.forward, weights, image, args.threshold, args.grid, args.size))
+    found = detect(detr.forward, weights, image, args.threshold, args.grid, args.size).unpad()
     print(f"Found {found.count} objects in {time.perf_counter() - start:.1f} s, with compilation.")
 
-    objects = [(names[found.labels[i]], found.scores[i], found.boxes[i]) for i in range(found.count)]
-    for name, score, box in objects:
-        print(f"  {name:<14} {score:.2f}  {box.round().astype(int).tolist()}")
-    draw(image, tiles, objects, args.out)
+    for label, score, box in zip(found.labels, found.scores, found.boxes, strict=True):
+        print(f"  {names[label]:<14} {score:.2f}  {box.round().astype(int).tolist()}")
+    draw(image, tiles, found, names, args.out)
     print(f"Wrote {args.out}")
 
 

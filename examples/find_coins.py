@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 
 import jax_ops as jo
 from examples import photographs
+from jax_ops import plot
 
 SIDE = 384  # images are resized to this many pixels on their longer side
 SIZES = np.geomspace(14, 128, 14)  # of candidate boxes
@@ -70,8 +71,7 @@ def draw(image: np.ndarray, boxes: np.ndarray, crops: np.ndarray, path: Path) ->
     figure = Figure(figsize=(10, 4), layout="constrained")
     left, right = figure.subplots(1, 2, width_ratios=[1, 1.18])
     left.imshow(image, cmap="gray", extent=(0, image.shape[1], image.shape[0], 0))
-    for x1, y1, x2, y2 in boxes:
-        left.plot([x1, x2, x2, x1, x1], [y1, y1, y2, y2, y1], color="#ffb000", linewidth=1.2)
+    plot.draw_boxes(left, boxes, color="#ffb000", linewidth=1.2)
     if len(crops):
         columns = math.ceil(math.sqrt(1.5 * len(crops)))
         grid = (math.ceil(len(crops) / columns), columns)

@@ -1,6 +1,6 @@
 """Tuned CUDA and CPU kernels that behave like native JAX operations.
 
-The names in `__all__` and in `extend.__all__` are the whole public API. Other submodules are private and may change.
+The names in `__all__` here, in `extend` and in `plot` are the whole public API. Other submodules are private.
 """
 
 from jax_ops.core import versions as _versions  # noqa: F401
@@ -15,6 +15,7 @@ from jax_ops.detection.boxes.anchors import generate_anchors
 from jax_ops.detection.boxes.coder import clip_boxes, decode_boxes, encode_boxes
 from jax_ops.detection.boxes.convert import convert_boxes
 from jax_ops.detection.boxes.iou import box_iou
+from jax_ops.detection.data import pad_ragged, to_coco
 from jax_ops.detection.heads.anchored import generate_proposals, retinanet_detection_output
 from jax_ops.detection.heads.detections import Detections
 from jax_ops.detection.heads.multiclass import multiclass_nms
@@ -101,6 +102,7 @@ __all__ = [
     "nms",
     "nms_from_iou",
     "options",
+    "pad_ragged",
     "paste_masks",
     "quantize",
     "quantize_both",
@@ -118,6 +120,7 @@ __all__ = [
     "subtract",
     "take_valid",
     "task_aligned_assign",
+    "to_coco",
     "unfold",
     "view",
 ]

@@ -93,7 +93,7 @@ def cpu_mesh(shape, names, kind):
 def test_every_public_op_has_a_row():
     functions = {name for name in jo.__all__ if inspect.isfunction(getattr(jo, name))}
     take_no_arrays = {"export_checks", "generate_anchors", "kernels", "options", "load_program", "register_with_flax"}
-    have_no_batch_axes = {"export_program", "run_program", "send_recv"}
+    have_no_batch_axes = {"export_program", "run_program", "send_recv", "pad_ragged", "to_coco"}
     assert {case.op for case in CASES} == functions - take_no_arrays - have_no_batch_axes
 
 

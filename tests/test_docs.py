@@ -9,10 +9,12 @@ from pathlib import Path
 import pytest
 
 import jax_ops as jo
+from jax_ops import plot
 from tests.specs import CASES
 
 ROOT = Path(__file__).parents[1]
 NAMES = [name for name in jo.__all__ if name != "extend"] + [f"extend.{name}" for name in jo.extend.__all__]
+NAMES += [f"plot.{name}" for name in plot.__all__]
 FUNCTIONS = [name for name in NAMES if inspect.isfunction(attrgetter(name)(jo))]
 OPS = sorted({case.op for case in CASES})
 
@@ -52,7 +54,9 @@ def test_a_notebook_is_stored_from_one_clean_run(path):
     cells = [cell for cell in json.loads(path.read_text())["cells"] if cell["cell_type"] == "code"]
     assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))
     outputs = [output for cell in cells for output in cell["outputs"]]
-    assert not [output for output in outputs if output["output_type"] == "error" or output.get("name") == "stderr"]
+    assert not [output for output in outputs if output["output_type"] == "error"]
+    warnings = "".join("".join(output["text"]) for output in outputs if output.get("name") == "stderr")
+    assert all(line.startswith("build: ") for line in warnings.splitlines())  # the progress of `extend.build`
     pictures = [output["data"].pop("image/png") for output in outputs if "image/png" in output.get("data", {})]
     assert pictures
     assert not re.search(r"/(home|root|tmp|usr|Users|work)/|site-packages", json.dumps(cells))

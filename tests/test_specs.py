@@ -6,6 +6,7 @@ import jax_ops as jo
 from tests.specs import ROOT, SPECS
 
 NOT_OPS = {"export_checks", "register_with_flax", "export_program", "kernels", "load_program", "options", "run_program"}
+NOT_OPS |= {"pad_ragged", "to_coco"}  # they run on the host
 COLLECTIVES = {"send_recv"}  # they run only on a mesh, and have their own tests
 
 

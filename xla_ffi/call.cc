@@ -5,6 +5,20 @@
 namespace jo {
 namespace {
 
+// What the author of an outside op should change. In our own ops, Python has checked every shape and dtype.
+#ifdef JO_BUILD
+constexpr bool kAdvises = false;
+#else
+constexpr bool kAdvises = true;
+#endif
+
+std::string Advice(bool is_operand, bool of_dtype) {
+  if (!kAdvises) return "";
+  if (!is_operand) return ". Make out_shapes give what the handler asks for";
+  if (of_dtype) return ". Nothing is promoted, so convert it with astype";
+  return ". Check its shape, and that core_ranks counts the axes that the handler reads";
+}
+
 int ToInt(int64_t size, const char* what) {
   if (size > INT32_MAX)
     throw std::invalid_argument(std::string(what) + " must be below 2^31, got " + std::to_string(size));
@@ -55,9 +69,10 @@ ffi::AnyBuffer Call::OutputBuffer(int result) const {
   return **buffer;
 }
 
-int Call::CoreSize(ffi::AnyBuffer buffer, int axis) const {
+int Call::CoreSize(ffi::AnyBuffer buffer, int axis, bool is_operand) const {
   const size_t position = batch_shape_.size() + axis;
-  if (position >= buffer.dimensions().size()) throw std::invalid_argument("a buffer has too few axes");
+  if (position >= buffer.dimensions().size())
+    throw std::invalid_argument("a buffer has too few axes" + Advice(is_operand, false));
   return ToInt(buffer.dimensions()[position], "an axis");
 }
 
@@ -72,7 +87,8 @@ void Call::Check(ffi::AnyBuffer buffer, Dtype dtype, const Shape& core, const ch
   std::string got = buffer.element_type() == dtype.id ? "[..." : "another dtype [...";
   for (size_t axis = batch_shape_.size(); axis < shape.size(); ++axis) got += ", " + std::to_string(shape[axis]);
   throw std::invalid_argument(std::string(role) + " " + std::to_string(number) + " must be " + expected + "], got " +
-                              got + "]");
+                              got + "]" +
+                              Advice(role == std::string_view("operand"), buffer.element_type() != dtype.id));
 }
 
 void Call::CheckWholeBatch(ffi::AnyBuffer buffer) const {

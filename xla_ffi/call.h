@@ -50,8 +50,8 @@ class Call {
   ffi::DataType InputType(int operand) const { return InputBuffer(operand).element_type(); }
 
   // The size of an axis, counted from the first that is not a batch axis.
-  int InputSize(int operand, int axis) const { return CoreSize(InputBuffer(operand), axis); }
-  int OutputSize(int result, int axis) const { return CoreSize(OutputBuffer(result), axis); }
+  int InputSize(int operand, int axis) const { return CoreSize(InputBuffer(operand), axis, true); }
+  int OutputSize(int result, int axis) const { return CoreSize(OutputBuffer(result), axis, false); }
 
   template <typename T>
   Operand<T> Input(int operand, const Shape& core) const {
@@ -116,7 +116,7 @@ class Call {
   }
 
  private:
-  int CoreSize(ffi::AnyBuffer buffer, int axis) const;
+  int CoreSize(ffi::AnyBuffer buffer, int axis, bool is_operand) const;
   BatchGroups GroupsOf(ffi::AnyBuffer buffer) const;
 
   ffi::RemainingArgs operands_;

@@ -66,5 +66,7 @@ class BatchShape:
         return x.ndim - len(core) in (0, len(self.shape)) and self.includes(x, core)
 
     def _hint(self, x: Array, core: tuple[int, ...]) -> str:
+        if len(core) == 2 and core[0] != core[1] and x.shape[-2:] == core[::-1]:
+            return "Its last two axes are in the other order: transpose it with .mT."
         has_core = x.ndim > len(core) and x.shape[x.ndim - len(core) :] == core
         return "A batch axis may also have size 1." * (has_core and bool(self.shape))

@@ -239,6 +239,13 @@ def rotation_hint(boxes: Array, rotated: bool | None, after: str = "") -> str:
     return " " * bool(after) + (convert if rotated else "If they are (cx, cy, w, h, angle), pass rotated=True.")
 
 
+def transposition_hint(scores: Array, boxes: Array) -> str:
+    """For scores `[..., C, N]`, as many networks give them, beside boxes `[..., N, 4]` or `[..., N, C, 4]`."""
+    axis = scores.ndim - 2 if boxes.ndim > scores.ndim else -2
+    swapped = min(scores.ndim, boxes.ndim) >= 2 and scores.shape[-2] != boxes.shape[axis] == scores.shape[-1]
+    return "If the scores are [..., C, N], transpose them: pass scores.mT." * swapped
+
+
 def _would_wrap(array: Any) -> bool:
     """Whether these are integers on the host, of which JAX would wrap one as it narrows them."""
     if not (isinstance(array, np.ndarray) and array.itemsize == 8 and array.dtype.kind in "iu"):

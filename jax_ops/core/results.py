@@ -15,10 +15,10 @@ RESULT_CLASSES: dict[str, type[Any]] = {}  # by name
 def result_class(cls: type[_Class]) -> type[_Class]:
     """Makes a frozen dataclass that is a pytree, and that exported functions can take and return.
 
-    `jax_ops` must export it. Saved programs store the names of the class and its fields, and
-    `jax.export` their order, so those can never change.
+    It derives from a class of result_methods.py, and `jax_ops` must export it. Saved programs store the names of the
+    class and its fields, and `jax.export` their order, so those can never change.
     """
-    cls = jax.tree_util.register_dataclass(dataclass(frozen=True)(cls))
+    cls = jax.tree_util.register_dataclass(dataclass(frozen=True, repr=False)(cls))
     cls.__module__ = "jax_ops"  # so that pickles name no private module
     RESULT_CLASSES[cls.__name__] = cls
     return jax.export.register_pytree_node_serialization(

@@ -134,6 +134,8 @@ class OutsideOp:
             x if x is None else jnp.asarray(self._check.operand(f"operand {i}", x)) for i, x in enumerate(operands)
         ]
         static = Attributes.of(self._check, attributes)
+        hint = " Convert it with astype, or add that dtype to the kernel's Declare."
+        library.check_dtype(self._kernel, "operand 0", jnp.result_type(*arrays[:1]), hint, caller=self.__name__)
         self._check_ranks(arrays)
         shapes = self._results(cores_of(arrays, self._core_ranks), static)
         results = self._op(*arrays, attributes=static)
@@ -155,9 +157,8 @@ class OutsideOp:
         try:
             found = self._out_shapes(*cores, **attributes.as_keywords())
         except TypeError as error:
-            error.add_note(
-                f"{self.__name__}: out_shapes got {len(cores)} operands and the attributes {attributes.text}."
-            )
+            got = f"out_shapes got {len(cores)} operands and the attributes {attributes.text}."
+            error.add_note(f"{self.__name__}: {got} It must take each attribute as a keyword, or ignore them with **_.")
             raise
         listed = found if isinstance(found, tuple | list) else [found]
         if not listed or not all(isinstance(x, ShapeDtypeStruct) for x in listed):

@@ -3,12 +3,15 @@
 import ctypes
 import hashlib
 import os
+import re
 import shutil
 import subprocess
+import sys
 import sysconfig
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
 
 from jax_ops.core import library
 
@@ -24,7 +27,11 @@ class Handler:
     dtypes: tuple[str, ...]
 
 
-Kernels = dict[str, dict[str, Handler]]
+class Kernels(dict[str, dict[str, Handler]]):
+    """For each kernel's name, its handler on each platform."""
+
+    def __missing__(self, name: str) -> NoReturn:
+        raise KeyError(f"There is no kernel {name!r}. jo::Registry() declares {', '.join(map(repr, self))}.")
 
 
 def _installed(folder: str) -> str:
@@ -63,7 +70,7 @@ def load(name: str, folders: AnyPath | Iterable[AnyPath]) -> Kernels:
 
 
 def _open(paths: dict[str, Path]) -> Kernels:
-    kernels: Kernels = {}
+    kernels = Kernels()
     for platform, path in paths.items():
         opened = ctypes.CDLL(str(path.resolve()))
         if not hasattr(opened, "jax_ops_kernel_v1"):
@@ -80,7 +87,7 @@ def build(
 ) -> Kernels:
     """Compiles kernels and loads them, for a script or a notebook. It needs CMake and a C++17 compiler.
 
-    Later calls rebuild only what changed. CUDA is compiled wherever there is `nvcc`.
+    It reports its progress on stderr. Later calls rebuild only what changed. CUDA is compiled wherever there is `nvcc`.
 
     Args:
         *sources: Files that are compiled twice: as C++ for the CPU, and as CUDA.
@@ -133,9 +140,21 @@ def _compile(project: Path, listed: str) -> None:
         raise RuntimeError("build: CMake was not found. Run: pip install cmake")
 
     def run(*arguments: str) -> None:
-        done = subprocess.run([cmake, *arguments], cwd=project, env=environment, capture_output=True, text=True)
-        if done.returncode:
-            raise RuntimeError(f"build: compiling failed.\n{done.stdout}{done.stderr}")
+        lines = []
+        with subprocess.Popen(
+            [cmake, *arguments],
+            cwd=project,
+            env=environment,
+            text=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        ) as process:
+            for line in process.stdout or ():
+                lines.append(line)
+                if step := re.match(r"\[ *([\d%/]+)\] Building (\w+) object .*/(.+)\.o$", line):
+                    _report(f"compiling {step[3]} for {'CUDA' if step[2] == 'CUDA' else 'the CPU'} ({step[1]})")
+        if process.returncode:
+            raise RuntimeError(f"build: compiling failed.\n{''.join(lines)}")
 
     # Whatever the configuration depends on is in the text, so that a change starts it afresh.
     settings = [shutil.which("nvcc", path=environment["PATH"])]
@@ -152,9 +171,14 @@ def _compile(project: Path, listed: str) -> None:
         shutil.rmtree(project, ignore_errors=True)
         project.mkdir()
         (project / "CMakeLists.txt").write_text(text)
+        _report("configuring; the first build takes about a minute")
         run("-S.", "-Bout", "-DCMAKE_BUILD_TYPE=Release", *os.environ.get("CMAKE_ARGS", "").split())
         configured.write_text(text)
     run("--build", "out", "--parallel", str(min(os.cpu_count() or 1, 8)))
+
+
+def _report(progress: str) -> None:
+    print(f"build: {progress}", file=sys.stderr, flush=True)
 
 
 def _named_by_content(path: Path, folder: Path) -> Path:

@@ -15,6 +15,7 @@ from jax_ops.core.batch_shape import BatchShape
 from jax_ops.core.checks import Checks
 from jax_ops.core.jit import jit
 from jax_ops.core.limits import MAX_CHANNELS
+from jax_ops.core.result_methods import Result
 from jax_ops.core.results import result_class
 from jax_ops.layers.norm import Branch, Mode, normalize_and_add, statistics
 
@@ -22,7 +23,7 @@ _check = Checks("resnet_unit")
 
 
 @result_class
-class ConvNorm:
+class ConvNorm(Result):
     """The weights of a convolution, and those of the batch normalisation after it.
 
     Attributes:
@@ -41,7 +42,7 @@ class ConvNorm:
 
 
 @result_class
-class UnitOutput:
+class UnitOutput(Result):
     """What `resnet_unit` returns.
 
     Attributes:

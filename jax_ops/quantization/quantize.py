@@ -12,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_ops.core import compat
 from jax_ops.core.checks import Checks
 from jax_ops.core.jit import jit
+from jax_ops.core.result_methods import Batched
 from jax_ops.core.results import result_class
 from jax_ops.core.stand_in import with_derivatives_of
 from jax_ops.elementwise.cast import key_for, target_dtype
@@ -24,7 +25,7 @@ _SLACK = 1 + 2.0**-20  # a scale that was made from an element must not put it o
 
 
 @result_class
-class Quantized:
+class Quantized(Batched):
     """A matrix as narrow floats. It stands for `values * scales * tensor_scale`, with each scale over its block.
 
     Attributes:
@@ -39,9 +40,11 @@ class Quantized:
     tensor_scale: Array
     amax: Array
 
+    _FIRST_CORE_RANK = 2
+
 
 @result_class
-class QuantizedPair:
+class QuantizedPair(Batched):
     """A matrix that is quantized along each of its axes.
 
     Attributes:
@@ -51,6 +54,8 @@ class QuantizedPair:
 
     rowwise: Quantized
     colwise: Quantized
+
+    _FIRST_CORE_RANK = 2
 
 
 def quantize(

@@ -103,7 +103,7 @@ def test_an_unreadable_image_gets_a_message(tmp_path):
 
 def test_an_unwritable_picture_gets_a_message(tmp_path):
     with pytest.raises(SystemExit, match=r"Cannot write the picture .*found\.txt: .*not supported"):
-        detect_tiles.draw(paint([]), np.zeros((1, 4)), [], tmp_path / "found.txt")
+        detect_tiles.draw(paint([]), np.zeros((1, 4)), np.zeros((0, 4)), {}, tmp_path / "found.txt")
 
 
 def test_a_folder_without_the_weights_gets_a_message(tmp_path):

@@ -21,16 +21,27 @@ FILES = dict(
 )
 
 
-def test_the_tutorial_builds_and_runs(tmp_path, monkeypatch):
-    assert list(FILES) == ["mish.cc", "mish.py", "try_mish.py"]
-    assert sum(bool(line.strip()) for text in FILES.values() for line in text.splitlines()) <= 55
+def run_tutorial(script, tmp_path, monkeypatch):
+    assert list(FILES) == ["mish.cc", "mish.py", "try_mish.py", "rms_norm.cc", "try_rms_norm.py"]
     for name, text in FILES.items():
         (tmp_path / name).write_text(text)
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "4")
     monkeypatch.setenv("PYTHONPATH", str(Path(extend.__file__).parents[2]), prepend=":")
-    done = subprocess.run([sys.executable, "try_mish.py"], cwd=tmp_path, capture_output=True, text=True)
+    done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    gradients, passed, *skipped = done.stdout.splitlines()
+    assert re.search(r"^build: compiling \w+\.cc for the CPU", done.stderr, re.M)
+    return done.stdout.splitlines()
+
+
+def test_the_tutorials_second_op_builds_and_runs(tmp_path, monkeypatch):
+    passed, *skipped = run_tutorial("try_rms_norm.py", tmp_path, monkeypatch)
+    assert int(passed.split()[0]) >= (22 if jax.default_backend() == "gpu" else 11)
+    assert not any(re.match("Skipped (gradients|reference)", line) for line in skipped)
+
+
+def test_the_tutorials_first_op_builds_and_runs(tmp_path, monkeypatch):
+    assert sum(bool(line.strip()) for name in FILES if "mish" in name for line in FILES[name].splitlines()) <= 55
+    gradients, passed, *skipped = run_tutorial("try_mish.py", tmp_path, monkeypatch)
     assert f"`{gradients}`" in (ROOT / "docs/tutorial.md").read_text()
     assert int(passed.split()[0]) >= (24 if jax.default_backend() == "gpu" else 12)
     assert all(re.match("Skipped (second order|platforms agree|sharding on cuda)", line) for line in skipped)
@@ -91,6 +102,11 @@ def test_load_refuses_a_jaxlib_older_than_the_librarys_headers(kernels, probes_f
     monkeypatch.setattr(jaxlib.version, "__version__", "0.10.1")
     with pytest.raises(ImportError, match=rf"mine_cpu\.so was built against jaxlib {headers} and cannot run on"):
         extend.load("mine", tmp_path)
+
+
+def test_a_mistyped_name_lists_the_kernels(kernels):
+    with pytest.raises(KeyError, match=r"no kernel 'scael'. jo::Registry\(\) declares 'scale', "):
+        kernels["scael"]
 
 
 def test_wrong_sources(tmp_path):

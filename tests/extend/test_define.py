@@ -213,3 +213,22 @@ def test_a_missing_or_misshapen_plain_form_is_named(define):
             define()(X, FACTOR)
         with pytest.raises(TypeError, match=r"plain must return float32\[3\] for one item.*got float32\[\]"):
             define(plain=lambda x, factor: x.sum())(X, FACTOR)
+
+
+@pytest.mark.parametrize(
+    ("options", "args", "advice"),
+    [
+        ({}, (np.int8([1]), FACTOR), "add that dtype to the kernel's Declare"),
+        ({}, (X, np.int32(1)), "convert it with astype"),
+        ({"core_ranks": (0, 0)}, (X, FACTOR), "that core_ranks counts"),
+        ({"out_shapes": lambda x, factor: factor}, (X, FACTOR), "Make out_shapes give"),
+    ],
+)
+def test_an_authors_mistake_says_what_to_change(device, define, options, args, advice):
+    with pytest.raises(Exception, match=advice):
+        jax.block_until_ready(define(**options)(*args))
+
+
+def test_out_shapes_is_told_to_take_the_attributes(define):
+    with pytest.raises(TypeError, match="It must take each attribute as a keyword"):
+        define(out_shapes=lambda x, factor: x)(X, FACTOR, epsilon=1)

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import jax_ops as jo
+from jax_ops import plot
 from jax_ops.core.library import Kernel
 from jax_ops.extend.check import Report
 
@@ -43,6 +44,7 @@ def promised_lines():
 def present_lines():
     things = {name: getattr(jo, name) for name in jo.__all__ if name != "extend"}
     things |= {f"extend.{name}": getattr(jo.extend, name) for name in jo.extend.__all__}
+    things |= {f"plot.{name}": getattr(plot, name) for name in plot.__all__}
     things |= {"kernels.row": Kernel, "extend.check_op.report": Report}  # results whose classes have no public name
     return by_name(line for name, thing in things.items() for line in describe(name, thing))
 

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
+from jax_ops.core.result_methods import Padded
 from jax_ops.core.results import result_class
 from jax_ops.core.stand_in import with_derivatives_of
 from jax_ops.detection.nms.take import take_distinct
 
 
 @result_class
-class Detections:
+class Detections(Padded):
     """Detected boxes, best score first. Rows from `count` on are padding: 0 in floats and -1 in integers.
 
     Attributes:
@@ -32,10 +33,8 @@ class Detections:
     indices: Array
     count: Array
 
-    @property
-    def valid(self) -> Array:
-        """bool `[..., K]`, false on the padding."""
-        return self.indices >= 0
+    _COLUMNS = ("boxes", "scores", "labels", "indices")
+    _FIRST_CORE_RANK = 2
 
 
 def result_shapes(dtype: np.dtype[Any], max_output: int, columns: int = 4) -> list[ShapeDtypeStruct]:

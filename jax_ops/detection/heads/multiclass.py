@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jax_ops.core.batch_shape import BatchShape
 from jax_ops.core.batched import leaving_out
-from jax_ops.core.checks import Checks, rotation_hint
+from jax_ops.core.checks import Checks, rotation_hint, transposition_hint
 from jax_ops.core.jit import jit
 from jax_ops.core.primitive import Op
 from jax_ops.detection.boxes.plain import corners, sides
@@ -123,7 +123,7 @@ def _multiclass_nms(
     cores = [(n, classes, columns), (n, 1, columns)] if boxes.ndim > scores.ndim else [(n, columns)]
     if not any(batch.includes(boxes, core) for core in cores):
         forms = f"{(*batch.shape, n, columns)} or {(*batch.shape, n, classes, columns)}"
-        hint = rotation_hint(boxes, options["rotated"])
+        hint = rotation_hint(boxes, options["rotated"]) or transposition_hint(scores, boxes)
         _check.fail(ValueError, "boxes", f"have shape {forms} to match scores {scores.shape}", boxes.shape, hint)
     _check.count("the number of scores in an image", n, classes)
     batch.mask("valid", valid, (n,), f"scores {scores.shape}")

@@ -12,6 +12,7 @@ from jax_ops.core.batched import leaving_out
 from jax_ops.core.checks import Checks
 from jax_ops.core.jit import jit
 from jax_ops.core.primitive import Op
+from jax_ops.core.result_methods import Padded
 from jax_ops.core.results import result_class
 from jax_ops.detection.nms import plain
 
@@ -19,7 +20,7 @@ _check, _matrix_check = Checks("nms"), Checks("nms_from_iou")
 
 
 @result_class
-class Selection:
+class Selection(Padded):
     """The boxes that `nms` kept.
 
     Attributes:
@@ -30,10 +31,7 @@ class Selection:
     indices: Array
     count: Array
 
-    @property
-    def valid(self) -> Array:
-        """bool `[..., K]`, false on the padding."""
-        return self.indices >= 0
+    _COLUMNS = ("indices",)
 
 
 def nms(

@@ -1,6 +1,6 @@
 """One-to-one matching at the least total cost."""
 
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jax_ops.core.checks import Checks
 from jax_ops.core.jit import jit
 from jax_ops.core.plain import for_each_item
 from jax_ops.core.primitive import Op
+from jax_ops.core.result_methods import Padded
 from jax_ops.core.results import result_class
 from jax_ops.detection.targets import assignment_plain
 
@@ -22,7 +23,7 @@ _HEADROOM = 2.0**64  # the solver's sums stay below the largest cost times a sma
 
 
 @result_class
-class Assignment:
+class Assignment(Padded):
     """The pairs that `linear_sum_assignment` chose. `K` is the smaller of `N` and `M`.
 
     Attributes:
@@ -41,10 +42,19 @@ class Assignment:
     count: Array
     complete: Array
 
-    @property
-    def valid(self) -> Array:
-        """bool `[..., K]`, false on the padding."""
-        return self.rows >= 0
+    _COLUMNS, _LISTED_BY = ("rows", "cols"), "rows"
+
+    def _keeping(self, kept: Array) -> Self:
+        def pruned(partners: Array, own: Array) -> Array:
+            places = jnp.where(kept, own, partners.shape[-1])  # those past the end are dropped
+            stays = jnp.put_along_axis(jnp.zeros_like(partners, bool), places, True, -1, inplace=False, mode="drop")
+            return jnp.where(stays, partners, -1)
+
+        return self.replace(
+            row_to_col=pruned(self.row_to_col, self.rows),
+            col_to_row=pruned(self.col_to_row, self.cols),
+            complete=self.complete & (kept == self.valid).all(-1),
+        )
 
 
 def linear_sum_assignment(

@@ -10,6 +10,7 @@ from jax_ops.core.batch_shape import BatchShape
 from jax_ops.core.checks import Checks
 from jax_ops.core.jit import jit
 from jax_ops.core.primitive import Op
+from jax_ops.core.result_methods import Table
 from jax_ops.core.results import result_class
 from jax_ops.detection.targets import match_plain
 
@@ -20,7 +21,7 @@ MATCH_RANKS = (2, 2, 0, 0, 1, 1, 1, 1, 0)
 
 
 @result_class
-class Matches:
+class Matches(Table):
     """What `match_boxes` made of each box.
 
     Attributes:
@@ -32,6 +33,8 @@ class Matches:
     status: Array
     matched: Array
     iou: Array
+
+    _COLUMNS, _LISTED_BY = ("status", "matched", "iou"), "matched"
 
 
 def match_boxes(

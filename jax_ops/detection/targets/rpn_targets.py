@@ -13,6 +13,7 @@ from jax_ops.core.batched import leaving_out
 from jax_ops.core.checks import Checks
 from jax_ops.core.jit import jit
 from jax_ops.core.primitive import Op
+from jax_ops.core.result_methods import Padded
 from jax_ops.core.results import result_class
 from jax_ops.detection.boxes.coder import Numbers, encode_boxes
 from jax_ops.detection.heads.levels import as_levels
@@ -25,7 +26,7 @@ _check = Checks("rpn_target_assign")
 
 
 @result_class
-class AnchorSamples:
+class AnchorSamples(Padded):
     """The sampled positives by rising index, then the negatives likewise. Rows from `count` on are padding.
 
     Attributes:
@@ -42,10 +43,7 @@ class AnchorSamples:
     box_targets: Array
     count: Array
 
-    @property
-    def valid(self) -> Array:
-        """bool `[..., S]`, false on the padding."""
-        return self.indices >= 0
+    _COLUMNS = ("indices", "status", "matched", "box_targets")
 
 
 def rpn_target_assign(

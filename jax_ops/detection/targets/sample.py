@@ -14,6 +14,7 @@ from jax_ops.core.batched import leaving_out
 from jax_ops.core.checks import Checks, as_int32
 from jax_ops.core.jit import jit
 from jax_ops.core.primitive import Op
+from jax_ops.core.result_methods import Padded
 from jax_ops.core.results import result_class
 from jax_ops.detection.targets import sample_plain
 from jax_ops.detection.targets.match import Matches
@@ -24,7 +25,7 @@ SAMPLE_RANKS = (0, 1, 0)  # of `sample_operands`
 
 
 @result_class
-class Samples:
+class Samples(Padded):
     """The sampled positives by rising index, then the negatives likewise. Rows from `count` on are -1.
 
     Attributes:
@@ -39,10 +40,7 @@ class Samples:
     matched: Array
     count: Array
 
-    @property
-    def valid(self) -> Array:
-        """bool `[..., S]`, false on the padding."""
-        return self.indices >= 0
+    _COLUMNS = ("indices", "status", "matched")
 
 
 def sample_matches(

@@ -8,10 +8,11 @@ from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike
 
 from jax_ops.core.batch_shape import BatchShape
-from jax_ops.core.checks import MAX_COUNT, Checks, as_int32, rotation_hint
+from jax_ops.core.checks import MAX_COUNT, Checks, as_int32, rotation_hint, transposition_hint
 from jax_ops.core.jit import jit
 from jax_ops.core.plain import for_each_item
 from jax_ops.core.primitive import Op
+from jax_ops.core.result_methods import Table
 from jax_ops.core.results import result_class
 from jax_ops.detection.boxes.iou import KINDS, check_kind
 from jax_ops.detection.heads.detections import read_in_place
@@ -23,7 +24,7 @@ _MAX_EXPONENT = 1000
 
 
 @result_class
-class PointTargets:
+class PointTargets(Table):
     """What `task_aligned_assign` made of each point.
 
     Attributes:
@@ -36,6 +37,8 @@ class PointTargets:
     matched: Array
     labels: Array
     scores: Array
+
+    _COLUMNS, _LISTED_BY = ("matched", "labels", "scores"), "matched"
 
 
 def task_aligned_assign(
@@ -139,7 +142,11 @@ def _task_aligned_assign(
     _check.count("the number of points", num_points)
     _check.count("the number of ground truths", num_truths)
     batch.array(
-        "boxes", boxes, (num_points, columns), f"scores {scores.shape}", rotation_hint(boxes, options["rotated"])
+        "boxes",
+        boxes,
+        (num_points, columns),
+        f"scores {scores.shape}",
+        rotation_hint(boxes, options["rotated"]) or transposition_hint(scores, boxes),
     )
     batch.array("points", points, (num_points, 2), f"scores {scores.shape}")
     batch.array("gt_boxes", gt_boxes, (num_truths, columns), f"the batch axes of scores {scores.shape}")

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from jax_ops.core.checks import Checks
 from jax_ops.core.jit import jit
 from jax_ops.core.primitive import differentiate
+from jax_ops.core.result_methods import Batched
 from jax_ops.core.results import result_class
 from jax_ops.core.stand_in import with_derivatives_of
 from jax_ops.sampling.operands import LAYOUTS, as_output_size, region_terms
@@ -26,7 +27,7 @@ _check = Checks("roi_perspective_transform")
 
 
 @result_class
-class Warped:
+class Warped(Batched):
     """Straightened quads. All three fields are zero for a void quad.
 
     Attributes:
@@ -38,6 +39,8 @@ class Warped:
     values: Array
     mask: Array
     matrix: Array
+
+    _FIRST_CORE_RANK = 4
 
 
 def roi_perspective_transform(
