@@ -39,7 +39,17 @@ def as_strided(x: ArrayLike, shape: int | Sequence[int], strides: int | Sequence
                [3, 2, 1]], dtype=int32)
     """
     check = Checks("as_strided")
-    return restrided(check, view(check.operand("x", x)), shape, strides, offset).copy()
+    return _as_strided(
+        check.operand("x", x),
+        shape=check.integer_tuple("shape", shape, minimum=0),
+        strides=check.integer_tuple("strides", strides),
+        offset=check.integer("offset", offset, limit=math.inf),
+    )
+
+
+@jit(static_argnames=("shape", "strides", "offset"))
+def _as_strided(x: Array, *, shape: Integers, strides: Integers, offset: int) -> Array:
+    return restrided(Checks("as_strided"), view(x), shape, strides, offset).copy()
 
 
 def as_strided_add(x: ArrayLike, updates: ArrayLike, strides: int | Sequence[int], offset: int = 0) -> Array:
@@ -114,10 +124,17 @@ def unfold(
         (8, 14, 14, 3, 16, 16)
     """
     check = Checks("unfold")
-    x = view(operand(check, "x", x))
+    source = operand(check, "x", x)
+    sizes, steps, axes = window_arguments(check, "size", size, step, axis, getattr(source, "ndim", 0))
+    return _unfold(source, sizes=sizes, steps=steps, axes=axes, padding=padding_argument(check, padding, len(axes)))
+
+
+@jit(static_argnames=("sizes", "steps", "axes", "padding"))
+def _unfold(
+    source: Array | View, *, sizes: Integers, steps: Integers, axes: Integers, padding: tuple[tuple[int, int], ...]
+) -> Array:
+    check, x, widths = Checks("unfold"), view(source), dict(zip(axes, padding, strict=True))
     library.check_dtype("as_strided", "x", x.dtype, caller="unfold")
-    sizes, steps, axes = window_arguments(check, "size", size, step, axis, x.ndim)
-    widths = dict(zip(axes, padding_argument(check, padding, len(axes)), strict=True))
     if any(map(any, widths.values())):
         x = view(jnp.pad(x.copy(), [widths.get(i, (0, 0)) for i in range(x.ndim)]))
     return windows_of(check, x, sizes, steps, axes).copy()

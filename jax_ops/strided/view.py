@@ -42,7 +42,9 @@ def view(x: "ArrayLike | View") -> "View":
                [10, 40],
                [ 0, 30]], dtype=int32)
     """
-    return x if isinstance(x, View) else View(jnp.asarray(Checks("view").operand("x", x)))
+    if isinstance(x, View):
+        return x
+    return View(x if isinstance(x, Array) else jnp.asarray(Checks("view").operand("x", x)))
 
 
 class _OutOfRange(IndexError, ValueError):
