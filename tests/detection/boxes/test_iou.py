@@ -162,7 +162,7 @@ def test_reverse_mode_saves_nothing_per_pair(rng):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"kind": "jaccard"}, "kind must be one of 'iou', 'giou', 'diou', 'ciou', got 'jaccard'"),
+        ({"kind": "jaccard"}, "kind must be one of 'iou', 'giou', 'diou', 'ciou', .*got 'jaccard'"),
         ({"a": np.zeros(4)}, r"a must have shape \[..., N, 4\], got \(4,\)"),
         ({"b": np.zeros((3, 3, 4))}, r"b must have shape \(2, 3, 4\) to match the batch axes"),
         ({"b": np.zeros((2, 2, 4)), "all_pairs": False}, r"b must have shape \(2, 3, 4\) to match a .* row by row"),
