@@ -348,8 +348,8 @@ def test_the_result_is_not_weak_and_follows_x64(device):
     [
         ({"dtype": "tensor"}, TypeError, "dtype must be a dtype, got 'tensor'"),
         ({"dtype": None}, TypeError, "dtype must be a dtype, got None"),
-        ({"dtype": jnp.int4}, TypeError, "dtype must have one of the dtypes .*, got int4"),
-        ({"x": np.zeros(2, jnp.float8_e4m3fnuz)}, TypeError, "x must have one of the dtypes .*, got float8_e4m3fnuz"),
+        ({"dtype": jnp.int2}, TypeError, "dtype must have one of the dtypes .*, got int2"),
+        ({"x": np.zeros(2, jnp.uint2)}, TypeError, "x must have one of the dtypes .*, got uint2"),
         ({"x": 2**70}, ValueError, "x must fit in 64 bits"),
         ({"x": np.longdouble([1])}, TypeError, "x must have a dtype that JAX has"),
         ({"x": "1"}, TypeError, "x must be an array of numbers"),

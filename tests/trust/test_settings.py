@@ -44,7 +44,7 @@ def test_in_a_cond_in_a_while_loop(device, rng):
 
     args = arguments(rng, 3)
     results = jax.device_get(run(args, np.array([True, False, True]), 3))
-    assert not any(x[1].any() for x in jax.tree.leaves(results))
+    assert_close(*(jax.tree.map(skipped, results) for skipped in (lambda x: x[1], lambda x: jnp.zeros_like(x[1]))))
     for i in (0, 2):
         got, item = jax.tree.map(lambda x, i=i: x[i], (results, args))
         assert_all_close(got, compiled(device)(jax.device_put(item, device)))
