@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 
 import jax_ops as jo
@@ -132,6 +131,7 @@ def test_steps_that_optax_loses_add_up_in_a_scan(device):
 
 
 def test_a_flax_nnx_model():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # it uses private names, so it can lag behind JAX
     model = nnx.Linear(64, 64, param_dtype=jnp.bfloat16, bias_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
     params, grads = nnx.state(model, nnx.Param), nnx.grad(lambda model: model(jnp.ones(64)).sum())(model)
     updates, _ = optax.sgd(0.5).update(grads, optax.sgd(0.5).init(params))
