@@ -99,7 +99,9 @@ class BatchedPrimitive:
         self, *avals: ShapedArray, absent: tuple[int, ...], summed: Summed, implementation: str, **params: Any
     ) -> list[ShapedArray]:
         if self._composed is None:
-            library.check_dtype(self._kernel, "operand 0", avals[0].dtype, caller=self.name)
+            advice = " Convert it with astype, or add that dtype to the kernel's Declare."
+            hint = advice * self._kernel.startswith(library.OUTSIDE)
+            library.check_dtype(self._kernel, "operand 0", avals[0].dtype, hint, caller=self.name)
         results = self._results(avals, absent, summed, params)
         if self._composed is None and not self._kernel.startswith(library.OUTSIDE):
             self._check_limits(avals, results, absent, params)

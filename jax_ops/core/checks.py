@@ -192,7 +192,7 @@ class Checks:
 
     def integer_tuple(self, name: str, values: Any, *, minimum: int | None = None) -> tuple[int, ...]:
         """Static integers of any size. One alone stands for a tuple of one."""
-        several = isinstance(values, Sequence) or getattr(values, "ndim", 0) > 0
+        several = is_several(values)
         if several and isinstance(values, jax.Array):  # under `jit`, indexing it would give traced values
             values = self.concrete(name, values)
         entries = values if several else [values]
@@ -229,6 +229,11 @@ class Checks:
         if not isinstance(value, str) or value not in options:
             self.fail(ValueError, name, f"be one of {', '.join(map(repr, options))}", repr(value))
         return value
+
+
+def is_several(value: Any) -> bool:
+    """Whether an argument is a sequence or an array, and not one number."""
+    return isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
 
 
 def rotation_hint(boxes: Array, rotated: bool | None, after: str = "") -> str:

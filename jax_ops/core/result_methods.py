@@ -21,11 +21,8 @@ class Result:
         """A copy with other values in these fields."""
         return dataclasses.replace(self, **fields)
 
-    def _fields(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-
     def __repr__(self) -> str:
-        return printing.summary(type(self).__name__, self._fields())
+        return printing.summary(type(self).__name__, vars(self))
 
 
 class Batched(Result):

@@ -1,7 +1,7 @@
 """The public dataclasses that ops return and take."""
 
 import importlib
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
@@ -44,13 +44,10 @@ def register_with_flax() -> None:
     """
     serialization = importlib.import_module("flax.serialization")
 
-    def as_dict(x: Any) -> dict[str, Any]:
-        return {field.name: getattr(x, field.name) for field in fields(x)}
-
     for cls in RESULT_CLASSES.values():
         serialization.register_serialization_state(
             cls,
-            lambda x: serialization.to_state_dict(as_dict(x)),
-            lambda like, state: type(like)(**serialization.from_state_dict(as_dict(like), state)),
+            lambda x: serialization.to_state_dict(vars(x)),
+            lambda like, state: type(like)(**serialization.from_state_dict(vars(like), state)),
             override=True,
         )

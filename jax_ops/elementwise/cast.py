@@ -63,7 +63,7 @@ def cast(
         0.25
     """
     target = target_dtype(_check, dtype)
-    rounding = _check.choice("rounding", default_rounding(target) if rounding is None else rounding, ROUNDINGS)
+    rounding = rounding_for(_check, rounding, target)
     keys = key_for(_check, rounding, key)
     run = partial(_cast, dtype=target, rounding=rounding, saturate=_check.flag("saturate", saturate))
     if not isinstance(x, View | Array):
@@ -78,8 +78,11 @@ def cast(
     return run(operand(_check, "x", x), keys)
 
 
-def default_rounding(dtype: np.dtype[Any]) -> str:
-    return "nearest_even" if jnp.issubdtype(dtype, jnp.inexact) else "toward_zero"
+def rounding_for(check: Checks, rounding: Any, dtype: np.dtype[Any]) -> str:
+    """`None` is the rule of `astype`."""
+    if rounding is None:
+        return "nearest_even" if jnp.issubdtype(dtype, jnp.inexact) else "toward_zero"
+    return check.choice("rounding", rounding, ROUNDINGS)
 
 
 def key_for(check: Checks, rounding: str, key: Any) -> Any:

@@ -12,7 +12,7 @@ from jax import Array
 from jax_ops.core import compat
 from jax_ops.core.checks import Checks
 from jax_ops.core.jit import jit
-from jax_ops.elementwise.cast import ROUNDINGS, default_rounding, key_for, target_dtype
+from jax_ops.elementwise.cast import key_for, rounding_for, target_dtype
 from jax_ops.elementwise.cast_many import Job, cast_many
 
 
@@ -40,7 +40,7 @@ def cast_tree(
     """
     check = Checks("cast_tree")
     target = target_dtype(check, dtype)
-    rounding = check.choice("rounding", default_rounding(target) if rounding is None else rounding, ROUNDINGS)
+    rounding = rounding_for(check, rounding, target)
     key, saturate = key_for(check, rounding, key), check.flag("saturate", saturate)
     leaves, structure = jax.tree.flatten(tree)
     chosen = {i: x for i, x in enumerate(leaves) if _is_array(x) and jnp.issubdtype(x.dtype, jnp.floating)}

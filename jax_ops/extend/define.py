@@ -134,8 +134,6 @@ class OutsideOp:
             x if x is None else jnp.asarray(self._check.operand(f"operand {i}", x)) for i, x in enumerate(operands)
         ]
         static = Attributes.of(self._check, attributes)
-        hint = " Convert it with astype, or add that dtype to the kernel's Declare."
-        library.check_dtype(self._kernel, "operand 0", jnp.result_type(*arrays[:1]), hint, caller=self.__name__)
         self._check_ranks(arrays)
         shapes = self._results(cores_of(arrays, self._core_ranks), static)
         results = self._op(*arrays, attributes=static)

@@ -13,7 +13,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_ops.core import compat, library, options
-from jax_ops.core.checks import Checks
+from jax_ops.core.checks import Checks, is_several
 from jax_ops.core.jit import jit
 from jax_ops.core.limits import check_loop
 from jax_ops.strided import markers
@@ -297,7 +297,7 @@ def _index(layout: Layout, key: tuple[Any, ...]) -> Layout:
                 offset += picked.start * stride if picked else 0
                 size, stride = len(picked), stride * picked.step
         elif entry is not None:
-            if isinstance(entry, Sequence) or getattr(entry, "ndim", 0) > 0:
+            if is_several(entry):
                 check.fail(
                     TypeError,
                     "an index",

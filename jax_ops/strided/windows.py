@@ -4,16 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from jax_ops.core.checks import Checks
+from jax_ops.core.checks import Checks, is_several
 from jax_ops.core.limits import MAX_ELEMENTS
 
 Sides = int | Sequence[int]
 Padding = int | Sequence[int | tuple[int, int]]
 Integers = tuple[int, ...]
-
-
-def is_several(value: Any) -> bool:
-    return isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
 
 
 def axis_count(*arguments: Any) -> int:
