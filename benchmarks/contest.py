@@ -27,8 +27,9 @@ class Call:
     wait: Callable[[Any], Any]
     answer: Callable[[Any], np.ndarray]  # converts its result to the form of ours
     tolerance: float = 0.0  # the largest distance from our answer that passes
-    compiled: Future[jax.stages.Compiled] | None = None  # only a jitted call has it
+    compiled: Future[jax.stages.Compiled] | None = None  # only a jitted call has it, and the next two
     args: tuple[Any, ...] = ()
+    function: Callable[..., Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ def jax_call(
         shape, args = args[0].shape, (jnp.pad(args[0].ravel(), (1, 0)), *args[1:])
         jitted = jax.jit(lambda x, *rest: function(x[1:].reshape(shape), *rest))
     compiled = _compiler.submit(jitted.lower(*args).compile)
-    return Call(lambda: jitted(*args), jax.block_until_ready, answer, tolerance, compiled, args)
+    return Call(lambda: jitted(*args), jax.block_until_ready, answer, tolerance, compiled, args, jitted)
 
 
 def tensor(array: Any, dtype: Any = None) -> Any:

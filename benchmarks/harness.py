@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import chain, islice
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ import numpy as np
 from benchmarks.contest import Call, Contest, has_torch, jax_call, on_gpu, torch
 from benchmarks.rows import Row
 
+_GRAPH_CALLS, _GRAPH_BYTES = 25, 4 << 30  # the most calls in a graph, and the most that their results may take
 _floors: list[float] = []  # the time of `_probe` in each measurement so far
 
 
@@ -28,6 +30,7 @@ class Measurement:
     elements: int = 0  # in the arguments and results
     bytes_moved: int = 0
     scratch_bytes: int = 0
+    on_device: float | None = None  # ours without the host, on a GPU
 
     @property
     def fastest(self) -> dict[str, float]:
@@ -50,6 +53,12 @@ def microseconds(calls: Sequence[Call]) -> list[float]:
     repeats = {n: int(np.clip(seconds_a_run / _seconds(calls[n], 1), 1, 200)) for n in quick}
     _, *rounds = ({n: _seconds(calls[n], repeats[n]) for n in quick} for _ in range(6))
     return [1e6 * statistics.median(times.get(n, seconds) for times in rounds) for n, seconds in enumerate(first)]
+
+
+def _time_alone(call: Call) -> float:
+    _finish_compiling([call])
+    call.wait(call.run())
+    return microseconds([call])[0]
 
 
 @cache
@@ -82,6 +91,20 @@ def _limits(ours: Call, bytes_needed: int) -> dict[str, Call]:
     return calls
 
 
+def in_one_graph(ours: Call, result_bytes: int) -> tuple[Call, int]:
+    """Many calls in one jitted function, which XLA runs as one CUDA graph, and their number."""
+    count = int(np.clip(_GRAPH_BYTES // max(result_bytes, 1), 2, _GRAPH_CALLS))
+
+    def repeated(*args: Any) -> list[jax.Array]:
+        corners = []
+        for _ in range(count):  # the barriers keep XLA from merging, overlapping or trimming the calls
+            args, result = jax.lax.optimization_barrier((args, ours.function(*args)))
+            corners += [jax.lax.real(x.ravel()[:1].astype(jnp.complex64)) for x in jax.tree.leaves(result)]
+        return [jnp.concatenate(corners)]
+
+    return jax_call(repeated, *ours.args), count
+
+
 def check(name: str, contest: Contest) -> None:
     """Runs each call once, and stops if a peer's answer is not ours."""
     _finish_compiling([contest.ours, *chain(*contest.peers.values())])
@@ -105,13 +128,14 @@ def measure(row: Row) -> Measurement:
 
 
 def check_and_time(row: Row, contest: Contest) -> Measurement:
-    check(row.name, contest)
     compiled = contest.ours.compiled.result()
     memory, elements = (
         compiled.memory_analysis(),
         sum(x.size for x in jax.tree.leaves((contest.ours.args, compiled.out_info))),
     )
     moved = memory.argument_size_in_bytes + memory.output_size_in_bytes
+    graph = in_one_graph(contest.ours, memory.output_size_in_bytes) if on_gpu() and row.title else None
+    check(row.name, contest)
     limits = {} if row.growth else _limits(contest.ours, moved - contest.unread_bytes)
     for _ in range(3):
         ours, floor, *others = microseconds([contest.ours, _probe(), *limits.values(), *chain(*contest.peers.values())])
@@ -121,4 +145,5 @@ def check_and_time(row: Row, contest: Contest) -> Measurement:
     times = iter(others)
     limit_times = {name: next(times) for name in limits}
     peers = {name: list(islice(times, len(calls))) for name, calls in contest.peers.items() if calls}
-    return Measurement(contest.size, ours, peers, limit_times, elements, moved, memory.temp_size_in_bytes)
+    on_device = graph and _time_alone(graph[0]) / graph[1]
+    return Measurement(contest.size, ours, peers, limit_times, elements, moved, memory.temp_size_in_bytes, on_device)
