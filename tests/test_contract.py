@@ -22,6 +22,7 @@ from jax_ops.core.options import chosen_implementation
 from jax_ops.extend import derivative_trials, trials
 from jax_ops.extend.subject import Subject
 from jax_ops.extend.trials import collectives
+from jax_ops.core.options import chosen_implementation
 from tests.gradients import floating_leaves, of_floats, with_gradients
 from tests.inputs import assert_close, assert_same
 from tests.specs import CASES
@@ -52,6 +53,8 @@ class Row(Subject):
         return compiled(self.op)(*batch)
 
     def compare(self, got, expected, other, *, exactly=False, only_gradients=False):
+        if chosen_implementation.value == "xla" and jax.default_backend() == "gpu":
+            exactly = False  # there XLA's scatter adds in no fixed order
         (assert_same if exactly or self.tolerance == 0 else assert_close)(got, expected)
 
 

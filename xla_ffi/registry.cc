@@ -35,6 +35,7 @@ std::vector<Kernel> Registry() {
       Declare<StridedCopyHandler>("as_strided", AllTypes()),
       Declare<OverlapAddHandler>("as_strided_add", AllTypes()),
       Declare<BoxIouHandler>("box_iou", BoxTypes()),
+      Declare<BoxIouGradHandler>("box_iou_grad", BoxTypes()),
       Declare<NmsHandler<false>>("nms", FloatTypes()),
       Declare<NmsHandler<true>>("nms_from_iou", FloatTypes()),
       Declare<SoftNmsHandler>("soft_nms", FloatTypes()),

@@ -49,6 +49,12 @@ class Channels {
       return Load([&](const T* start) { return Advance(start, pixel, pixel_bytes_); });
     }
 
+    // Starts to bring these channels into L2.
+    __device__ void Prefetch(int pixel) const {
+#pragma unroll
+      for (const T* start : starts_) asm volatile("prefetch.global.L2 [%0];" ::"l"(Advance(start, pixel, pixel_bytes_)));
+    }
+
     __device__ Values AtByte(int64_t offset) const {
       return Load(
           [&](const T* start) { return reinterpret_cast<const T*>(reinterpret_cast<const char*>(start) + offset); });
@@ -80,6 +86,9 @@ class Channels {
   // Thread `lane` of the `lanes` that share slice number `slice` of `total` channels.
   __device__ Channels(int slice, int lane, int lanes, int total)
       : first_(slice * lanes * kCount + lane * kWidth), step_((kWholeWarp ? 32 : lanes) * kWidth), end_(total) {}
+
+  // Takes its two packs in the other order. Two groups of four lanes that do so differently use different banks of L1.
+  __device__ void SwapPacks() { first_ += step_, step_ = -step_; }
 
   __device__ int Channel(int i) const { return first_ + i / kWidth * step_ + i % kWidth; }
   __device__ bool Has(int i) const { return Channel(i / kWidth * kWidth) < end_; }

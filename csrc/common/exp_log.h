@@ -28,6 +28,19 @@ JO_HOST_DEVICE double Exp(double x) {
   return (1 + (r + r * r * ExpTail(r))) * power_of_two(n / 2) * power_of_two(n - n / 2);
 }
 
+// `Exp`, rounded to the type of `x`.
+template <typename T>
+JO_HOST_DEVICE T RoundedExp(T x) {
+#ifdef __CUDA_ARCH__
+  // CUDA's own takes half as long, and rounds to the same normal float unless it lies all but halfway between two.
+  if constexpr (sizeof(T) == 4) {
+    const double quick = exp(double{x});
+    if (x > -87 && ((__double2loint(quick) + 8) & 0x1ffffff0) != 0x10000000) return quick;
+  }
+#endif
+  return static_cast<T>(Exp(x));
+}
+
 // For x >= 0, or NaN.
 JO_HOST_DEVICE double Log(double x) {
   if (x == 0) return -HUGE_VAL;

@@ -35,6 +35,17 @@ struct Floats {
   JO_HOST_DEVICE A operator[](int64_t i) const {
     return Visit([i](const auto* values) { return A{Widen(values[i])}; });
   }
+
+  // The same in two steps, so that a GPU can do other work while it waits for the first.
+  using Raw = Bits<sizeof(A)>;
+  JO_HOST_DEVICE Raw Fetch(int64_t i) const {
+    return Visit([i](const auto* values) { return Raw{BitCast<Bits<sizeof *values>>(values[i])}; });
+  }
+  JO_HOST_DEVICE A Decode(Raw raw) const {
+    return Visit([raw](const auto* like) {
+      return A{Widen(BitCast<std::decay_t<decltype(*like)>>(static_cast<Bits<sizeof *like>>(raw)))};
+    });
+  }
 };
 
 template <typename A>

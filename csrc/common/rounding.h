@@ -116,7 +116,7 @@ JO_HOST_DEVICE float Widen(Float8E4M3 x) {
   return Widen(Float16{static_cast<uint16_t>(half)}) * 0x1p8f;
 }
 
-// It has no infinity and no NaN, so it only ever takes numbers that have been clamped. The code is the low four bits.
+// It has no infinity and no NaN, so it saturates. The code is the low four bits.
 struct Float4E2M1 {
   uint8_t bits;
 };
@@ -125,9 +125,15 @@ JO_HOST_DEVICE float Widen(Float4E2M1 x) {
   return Widen(Float16{static_cast<uint16_t>((x.bits & 7u) << 9 | (x.bits & 8u) << 12)}) * 0x1p14f;
 }
 
+// The values go up in steps of 1/2, then 1, then 2, so the code is the least of three counts of steps. Adding a float
+// whose neighbours are one step apart makes each count, and rounds it.
 template <>
 JO_HOST_DEVICE Float4E2M1 Narrow<Float4E2M1>(float x) {
-  return {static_cast<uint8_t>(NearestCode<4, 1, 7>(x))};
+  const auto count = [x](float step, int first) {
+    return BitCast<int32_t>(std::fabs(x) + step * 0x1p23f) - (BitCast<int32_t>(step * 0x1p23f) - first);
+  };
+  const int32_t code = Min(count(0.5f, 0), Min(count(1, 2), Min(count(2, 4), 7)));
+  return {static_cast<uint8_t>(code | (BitCast<uint32_t>(x) >> 28 & 8))};
 }
 
 // The GPU's instructions always saturate, so overflow is put back.
@@ -184,6 +190,7 @@ __device__ uint32_t NarrowSaturatedPair(float first, float second) {
     return pair;
   }
 #endif
+  if constexpr (std::is_same_v<T, Float4E2M1>) return Narrow<T>(first).bits + Narrow<T>(second).bits * 256;
   return Narrow<T>(Saturate(first, kLargestOf<T>)).bits | Narrow<T>(Saturate(second, kLargestOf<T>)).bits << 8;
 }
 #endif

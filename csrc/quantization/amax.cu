@@ -11,10 +11,11 @@ template <typename T>
 constexpr int kChunk = kThreads * kPacks * sizeof(Pack<T>) / sizeof(T);
 
 // Chunks start at the item's first aligned element. The first one also takes the few before it and after the last pack.
+// The blocks go backwards, so that `quantize` finds its first tiles in the cache.
 template <typename T>
 __global__ void __launch_bounds__(kThreads) AmaxKernel(const AmaxParams<T> params, const uint32_t chunks) {
   constexpr int kWidth = sizeof(Pack<T>) / sizeof(T);
-  const uint32_t item = blockIdx.x / chunks, chunk = blockIdx.x % chunks;
+  const uint32_t block = gridDim.x - 1 - blockIdx.x, item = block / chunks, chunk = block % chunks;
   const T* x = params.x[item];
   const int64_t head = Min<int64_t>(-reinterpret_cast<uintptr_t>(x) % sizeof(Pack<T>) / sizeof(T), params.size);
   const int64_t packs = (params.size - head) / kWidth, tail = head + packs * kWidth;
@@ -29,7 +30,7 @@ __global__ void __launch_bounds__(kThreads) AmaxKernel(const AmaxParams<T> param
   if (chunk == 0 && tail + threadIdx.x < params.size) largest = Max(largest, Magnitude(Widen(x[tail + threadIdx.x])));
 #pragma unroll
   for (int i = 0; i < kPacks * kWidth; ++i) largest = Max(largest, Magnitude(loaded[i / kWidth][i % kWidth]));
-  RaiseByWarp(params.result + item, largest);
+  RaiseByBlock<kThreads>(params.result + item, largest);
 }
 
 }  // namespace

@@ -8,6 +8,8 @@
 #include "csrc/common/device.h"
 
 #ifdef __CUDACC__
+#include <cub/block/block_reduce.cuh>
+
 #include "csrc/common/launch.cuh"
 #endif
 
@@ -32,10 +34,13 @@ void Amax(CudaStream stream, const AmaxParams<T>& params);
 
 // These raise a maximum that other threads raise too.
 #ifdef __CUDACC__
-__device__ inline void RaiseByWarp(uint32_t* total, uint32_t magnitude) {
-  for (int step = 1; step < kWarpSize; step *= 2)
-    magnitude = Max(magnitude, __shfl_xor_sync(kAllLanes, magnitude, step));
-  if (Lane() == 0) atomicMax(total, magnitude);
+// An H100 takes 2 ns for each atomic on one address, so one for each warp would take longer than reading the matrix.
+template <int kThreads>
+__device__ void RaiseByBlock(uint32_t* total, uint32_t magnitude) {
+  using Reduce = cub::BlockReduce<uint32_t, kThreads>;
+  __shared__ typename Reduce::TempStorage storage;
+  magnitude = Reduce(storage).Reduce(magnitude, [](uint32_t a, uint32_t b) { return Max(a, b); });
+  if (threadIdx.x == 0) atomicMax(total, magnitude);
 }
 #else
 inline void Raise(uint32_t* total, uint32_t magnitude) {

@@ -1,166 +1,103 @@
-// A thread block takes a tile. Each thread keeps eight runs of eight elements in registers, from the load to the store.
-// For both copies its runs lie one above the other, so it transposes them by reading its registers in another order.
-#include "csrc/common/launch.cuh"
-#include "csrc/common/pack.cuh"
-#include "csrc/quantization/quantize.h"
+// A thread block takes a tile. Where a block of the matrix lies within a warp, its scale comes from shuffles. Larger
+// blocks meet in a table in shared memory.
+#include "csrc/quantization/runs.cuh"
 
 namespace jo {
 namespace quantize {
 namespace {
 
-constexpr int kRun = 8, kRunShift = 3, kThreads = (1 << kTileShift) / (kRun * kRun);
-
 enum class Mode { kOneCopy, kBothCopies, kFake };
-
-using Run = float[kRun];
-
-struct Place {
-  int row, column;
-};
-
-// Runs follow each other through the tile, thread by thread. So do the lanes that share a block.
-struct InOrder {
-  static constexpr int kLaneStep = 1, kLaneShift = 5;
-  int column_shift;
-
-  __device__ Place operator()(int run) const {
-    const int start = (run * kThreads + threadIdx.x) * kRun;
-    return {start >> column_shift, start & ((1 << column_shift) - 1)};
-  }
-};
-
-// A warp has 4 x 8 squares of 8 x 8 elements, so that it fills whole sectors of memory in either direction.
-template <bool kTransposed>
-struct InSquares {
-  static constexpr int kLaneStep = kTransposed ? 8 : 1, kLaneShift = kTransposed ? 2 : 3;
-
-  __device__ Place operator()(int run) const {
-    const int down = (WarpNumber() / 2 * 4 + Lane() / 8) * kRun, across = (WarpNumber() % 2 * 8 + Lane() % 8) * kRun;
-    return kTransposed ? Place{across + run, down} : Place{down + run, across};
-  }
-};
-
-// How many elements of a run lie in the matrix. It may be negative, or more than a run.
-__device__ int Inside(const Tile& tile, Place place) { return place.row < tile.rows ? tile.columns - place.column : 0; }
-
-// Elements outside the matrix read as 0.
-template <typename T, typename Layout>
-__device__ void Load(const Params& params, const Tile& tile, Layout layout, const T* x, Run (&runs)[kRun]) {
-  using Vector = Pack<T>;
-  constexpr int kWidth = sizeof(Vector) / sizeof(T);
-  const auto address = [&](Place place) { return x + tile.Position(params, place.row, place.column); };
-  if (params.copies[0].columns % kRun != 0 || !Vector::IsAligned(x)) {
-#pragma unroll
-    for (int run = 0; run < kRun; ++run) {
-#pragma unroll
-      for (int i = 0; i < kRun; ++i)
-        runs[run][i] = Widen(i < Inside(tile, layout(run)) ? address(layout(run))[i] : T{});
-    }
-    return;
-  }
-  Vector vectors[kRun][kRun / kWidth] = {};
-#pragma unroll
-  for (int run = 0; run < kRun; ++run) {
-#pragma unroll
-    for (int i = 0; i < kRun; i += kWidth) {
-      if (Inside(tile, layout(run)) > 0) vectors[run][i / kWidth] = Vector::Load(address(layout(run)) + i);
-    }
-  }
-#pragma unroll
-  for (int run = 0; run < kRun; ++run) {
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) runs[run][i] = vectors[run][i / kWidth][i % kWidth];
-  }
-}
 
 struct Table {
   uint32_t maxima[kMaxSlots];
   Scale scales[kMaxSlots];
 };
 
-// The scale of a block, which is read if it is given, and otherwise made and stored.
-__device__ Scale ScaleOf(const Params& params, const Tile& tile, int64_t block, uint32_t magnitude) {
-  const Copy& copy = params.copies[tile.copy];
-  if (params.rule == ScaleRule::kGiven) return GivenScale(copy, tile.item, block);
+__device__ Scale MakeScale(const Params& params, const Tile& tile, int64_t block, uint32_t magnitude, bool stores) {
   const StoredScale scale = ScaleFor(params.rule, LargestOf(params.type), magnitude, params.factors[tile.item]);
-  WithScaleCodes(params.rule, copy, tile.item, [&](auto* codes) { codes[block] = scale.code; });
+  WithScaleCodes(params.rule, params.copies[tile.copy], tile.item, [&](auto* codes) {
+    if (stores) codes[block] = scale.code;
+  });
   return scale.value;
 }
 
-// Fills the table with the scales of the tile's blocks. Every thread must call it.
-template <typename Layout>
-__device__ void Settle(const Params& params, const Tile& tile, Layout layout, const Run (&runs)[kRun], Table& table) {
+// Finds the scale of each run from its largest magnitude, and stores the scales' codes. Every thread must call it.
+template <typename Layout, int kRuns>
+__device__ void FindScales(const Params& params, const Tile& tile, uint32_t (&maxima)[kRuns], Scale (&scales)[kRuns]) {
+  __shared__ Table table;
+  const auto each_run = [&](auto body) {
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      const Place place = Layout::At(tile, run);
+      body(run, place, place.Inside(tile) > 0);
+    }
+  };
+  if (params.rule == ScaleRule::kGiven) {
+    return each_run([&](int run, Place place, bool inside) {
+      const int64_t block = inside ? tile.Block(params, place.row, place.column) : 0;
+      scales[run] = GivenScale(params.copies[tile.copy], tile.item, block);
+    });
+  }
+
   const Slots slots(params, tile);
-  const bool reports = params.amax && tile.copy == 0;
-  if (params.rule != ScaleRule::kGiven || reports) {
-    for (int slot = threadIdx.x; slot < slots.count; slot += kThreads) table.maxima[slot] = 0;
-    __syncthreads();
-    uint32_t maxima[kRun] = {};
+  const int wanted = slots.column_shift - Layout::kRunShift, lanes = 1 << Min(wanted, +Layout::kLaneShift);
+  const bool leads = (Lane() / Layout::kLaneStep & (lanes - 1)) == 0;  // the lanes that share a row of a block
+  for (int step = Layout::kLaneStep; step < lanes * Layout::kLaneStep; step *= 2) {
 #pragma unroll
-    for (int run = 0; run < kRun; ++run) {
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) maxima[run] = Max(maxima[run], Magnitude(runs[run][i]));
-    }
-    const int lanes = 1 << Min(slots.column_shift - kRunShift, +Layout::kLaneShift);  // that share a row of a block
-    for (int step = Layout::kLaneStep; step < lanes * Layout::kLaneStep; step *= 2) {
-#pragma unroll
-      for (int run = 0; run < kRun; ++run)
-        maxima[run] = Max(maxima[run], __shfl_xor_sync(kAllLanes, maxima[run], step));
-    }
-#pragma unroll
-    for (int run = 0; run < kRun; ++run) {
-      const Place place = layout(run);
-      if ((Lane() / Layout::kLaneStep & (lanes - 1)) == 0 && place.row < tile.rows) {
-        atomicMax(&table.maxima[slots.Of(place.row, place.column)], maxima[run]);
-      }
-    }
-    __syncthreads();
+    for (uint32_t& most : maxima) most = Max(most, __shfl_xor_sync(kAllLanes, most, step));
   }
-  uint32_t amax = 0;
+  if (slots.row_shift == 0 && wanted <= Layout::kLaneShift) {
+    return each_run([&](int run, Place place, bool inside) {
+      scales[run] = MakeScale(params, tile, tile.Block(params, place.row, place.column), maxima[run], leads && inside);
+    });
+  }
+
+  for (int slot = threadIdx.x; slot < slots.count; slot += kThreads) table.maxima[slot] = 0;
+  __syncthreads();
+  each_run([&](int run, Place place, bool inside) {
+    if (leads && inside) atomicMax(&table.maxima[slots.Of(place.row, place.column)], maxima[run]);
+  });
+  __syncthreads();
   for (int slot = threadIdx.x; slot < slots.count; slot += kThreads) {
-    const uint32_t magnitude = params.rule != ScaleRule::kGiven || reports ? table.maxima[slot] : 0;
-    if (slots.IsInside(tile, slot))
-      table.scales[slot] = ScaleOf(params, tile, slots.Block(params, tile, slot), magnitude);
-    amax = Max(amax, magnitude);
-  }
-  if (reports && WarpNumber() * kWarpSize < slots.count) {
-    RaiseByWarp(params.amax + tile.item, amax);
+    const int64_t block = slots.Block(params, tile, slot);
+    table.scales[slot] = MakeScale(params, tile, block, table.maxima[slot], slots.IsInside(tile, slot));
   }
   __syncthreads();
+  each_run([&](int run, Place place, bool inside) {
+    scales[run] = table.scales[inside ? slots.Of(place.row, place.column) : 0];
+  });
 }
 
-// The codes of a run, a byte for each.
-template <typename T, bool kRandom>
-__device__ uint64_t Codes(const Run& run, float multiplier, const uint32_t (&draws)[kRun]) {
-  uint32_t halves[2] = {};
+template <int kBytes>
+__device__ __noinline__ void StoreAnywhere(uint8_t* to, Pack<uint8_t, kBytes> bytes, int count) {
+  if (count >= kBytes) return bytes.StoreInPieces(to);
 #pragma unroll
-  for (int i = 0; i < kRun; i += 2) {
-    const float first = Scaled(run[i], multiplier), second = Scaled(run[i + 1], multiplier);
-    const uint32_t pair = kRandom ? RandomCode<T>(first, draws[i]) | RandomCode<T>(second, draws[i + 1]) << 8
-                                  : NarrowSaturatedPair<T>(first, second);
-    halves[i / 4] |= pair << i % 4 * 8;
+  for (int i = 0; i < kBytes; ++i) {
+    if (i < count) to[i] = bytes.values[i];
   }
-  return uint64_t{halves[1]} << 32 | halves[0];
 }
 
-__device__ __noinline__ void StoreBytes(uint8_t* to, uint64_t bytes, int count) {
-  for (int i = 0; i < count; ++i) to[i] = bytes >> 8 * i;
-}
-
-__device__ void StoreCodes(const Copy& copy, int64_t start, int count, uint64_t codes) {
-  if (copy.packed) {
-    const uint64_t pairs = codes | codes >> 4;
-    codes = __byte_perm(pairs, pairs >> 32, 0x6420);
+// `codes` has a byte for each element.
+template <int kWords>
+__device__ void StoreCodes(const Copy& copy, int64_t start, int count, const Pack<uint32_t, kWords>& codes) {
+  const bool aligned = copy.columns % (4 * kWords) == 0 && Pack<uint8_t>::IsAligned(copy.values);
+  const auto store = [&](const auto& words, int shift) {
+    const auto bytes = BitCast<Pack<uint8_t, sizeof words>>(words);
+    uint8_t* const to = static_cast<uint8_t*>(copy.values) + (start >> shift);
+    aligned ? words.Store(to) : StoreAnywhere(to, bytes, count >> shift);
+  };
+  if (!copy.packed) return store(codes, 0);
+  Pack<uint32_t, kWords / 2> pairs;
+#pragma unroll
+  for (int i = 0; i < kWords; i += 2) {
+    const uint32_t low = codes.values[i], high = codes.values[i + 1];
+    pairs.values[i / 2] = __byte_perm(low + (low >> 4), high + (high >> 4), 0x6420);
   }
-  uint8_t* to = static_cast<uint8_t*>(copy.values) + (start >> copy.packed);
-  const bool whole = count >= kRun && (reinterpret_cast<uintptr_t>(to) & (kRun - 1) >> copy.packed) == 0;
-  if (!whole) return StoreBytes(to, codes, Min(count, +kRun) >> copy.packed);
-  if (copy.packed) return BitCast<Pack<uint8_t, 4>>(static_cast<uint32_t>(codes)).Store(to);
-  BitCast<Pack<uint8_t, 8>>(codes).Store(to);
+  store(pairs, 1);
 }
 
-template <typename T>
-__device__ void StoreFloats(T* to, int count, const Run& run) {
+template <typename T, int kRun>
+__device__ void StoreFloats(T* to, int count, const float (&run)[kRun]) {
   using Vector = Pack<T>;
   constexpr int kWidth = sizeof(Vector) / sizeof(T);
   const bool whole = count >= kRun && Vector::IsAligned(to);
@@ -168,88 +105,111 @@ __device__ void StoreFloats(T* to, int count, const Run& run) {
   for (int first = 0; first < kRun; first += kWidth) {
     Vector vector;
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      vector.values[i] = Narrow<T>(run[first + i]);
-      if (!whole && first + i < count) to[first + i] = vector.values[i];
+    for (int i = 0; i < kWidth; ++i) vector.values[i] = Narrow<T>(run[first + i]);
+    if (whole) {
+      vector.StoreForReuse(to + first);
+    } else {
+      StoreAnywhere(reinterpret_cast<uint8_t*>(to + first), BitCast<Pack<uint8_t>>(vector),
+                    Min(count - first, kWidth) * static_cast<int>(sizeof(T)));
     }
-    if (whole) vector.Store(to + first);
   }
 }
 
-template <Mode kMode, bool kRandom, typename Layout>
-__device__ void Convert(const Params& params, const Tile& tile, Layout layout, Run (&runs)[kRun], Table& table) {
-  Settle(params, tile, layout, runs, table);
-  const Slots slots(params, tile);
+// Writes one copy of the tile, and returns the largest magnitude among this thread's elements.
+template <Mode kMode, bool kRandom, typename Layout, typename T, int kRun>
+__device__ uint32_t Convert(const Params& params, const Tile& tile, const Runs<T, kRun>& runs) {
+  uint32_t maxima[Layout::kRuns], amax = 0;
+  Scale scales[Layout::kRuns];
+#pragma unroll
+  for (int run = 0; run < Layout::kRuns; ++run) amax = Max(amax, maxima[run] = runs.template Largest<Layout>(run));
+  FindScales<Layout>(params, tile, maxima, scales);
+
   const Copy& copy = params.copies[tile.copy];
   const RandomKey key = kRandom ? RandomKey::Load(params.key[tile.item], params.key_length) : RandomKey{};
   const uint64_t origin = kRandom ? tile.Origin(params) : 0;
   const float tensor_scale = kMode == Mode::kFake ? tile.TensorScale(params) : 1;
+  const int64_t corner = tile.Position(params, 0, 0), item_start = tile.ItemStart(params);
 #pragma unroll
-  for (int run = 0; run < kRun; ++run) {
-    const Place place = layout(run);
-    const int count = Inside(tile, place);
+  for (int run = 0; run < Layout::kRuns; ++run) {
+    const Place place = Layout::At(tile, run);
+    const int count = place.Inside(tile);
     if (count <= 0) continue;
-    const Scale scale = table.scales[slots.Of(place.row, place.column)];
-    const int64_t position = tile.Position(params, place.row, place.column), start = tile.ItemStart(params) + position;
-    uint32_t draws[kRun] = {};
-    if constexpr (kRandom) DrawEight(key, origin + position, draws);
-    uint64_t codes;
-    WithValueType(params.type, [&](auto zero) {
-      using T = decltype(zero);
-      codes = Codes<T, kRandom>(runs[run], scale.multiplier, draws);
-      if constexpr (kMode == Mode::kFake) {
+    const auto [multiplier, scale] = scales[run];
+    const int64_t position = corner + (int64_t{place.row} * copy.columns + place.column);
+    float values[kRun];
 #pragma unroll
-        for (int i = 0; i < kRun; ++i) {
-          runs[run][i] = ScaledBack(Widen(T{static_cast<uint8_t>(codes >> 8 * i)}), scale.scale, tensor_scale);
-        }
+    for (int i = 0; i < kRun; ++i) values[i] = runs.template At<Layout>(run, i) * multiplier;
+    uint32_t draws[kRun / 8][8];
+#pragma unroll
+    for (int i = 0; kRandom && i < kRun; i += 8) DrawEight(key, origin + position + i, draws[i / 8]);
+
+    Pack<uint32_t, kRun / 4> codes;
+    WithValueType(params.type, [&, multiplier = multiplier, scale = scale](auto zero) {
+      using V = decltype(zero);
+      const auto pair = [&](int i) {
+        if constexpr (!kRandom) return NarrowSaturatedPair<V>(values[i], values[i + 1]);
+        return RandomCode<V>(values[i], draws[i / 8][i % 8]) | RandomCode<V>(values[i + 1], draws[i / 8][i % 8 + 1]) << 8;
+      };
+#pragma unroll
+      for (int i = 0; i < kRun; i += 4) {
+        const uint32_t four = __byte_perm(pair(i), pair(i + 2), 0x5410);
+        codes.values[i / 4] = IsSpoiled(multiplier) ? 0 : four;
+      }
+#pragma unroll
+      for (int i = 0; kMode == Mode::kFake && i < kRun; ++i) {
+        values[i] = ScaledBack(Widen(V{static_cast<uint8_t>(codes.values[i / 4] >> i % 4 * 8)}), scale, tensor_scale);
       }
     });
-    if constexpr (kMode == Mode::kFake) {
-      params.x.whole.Visit([&](const auto* like) {
-        StoreFloats(static_cast<std::decay_t<decltype(*like)>*>(copy.values) + start, count, runs[run]);
-      });
+
+    const auto store = [&](const auto* like) {
+      StoreFloats(static_cast<std::decay_t<decltype(*like)>*>(copy.values) + item_start + position, count, values);
+    };
+    if constexpr (kMode != Mode::kFake) {
+      StoreCodes(copy, item_start + position, count, codes);
+    } else if constexpr (kRandom) {
+      params.x.whole.Visit(store);
     } else {
-      StoreCodes(copy, start, count, codes);
+      store(static_cast<const T*>(nullptr));
     }
   }
+  return amax;
 }
 
-template <Mode kMode, bool kRandom>
-__global__ void __launch_bounds__(kThreads, 2)
+// `T` is the type of the matrix. Random rounding is bound by its arithmetic, so it holds every type as floats.
+template <Mode kMode, bool kRandom, typename T>
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? 2 : kMode == Mode::kOneCopy ? 4 : 3)
     QuantizeKernel(const __grid_constant__ Params params, const Tiles tiles) {
-  __shared__ Table tables[kMode == Mode::kBothCopies ? 2 : 1];
+  using Layout = std::conditional_t<kMode == Mode::kBothCopies, InSquares<false>, InOrder>;
   const Tile tile = tiles[blockIdx.x];
-  const auto layout = [&] {
-    if constexpr (kMode == Mode::kBothCopies) {
-      return InSquares<false>{};
-    } else {
-      return InOrder{tile.column_shift};
-    }
-  }();
-  Run runs[kRun];
-  params.x[tile.item].Visit([&](const auto* x) { Load(params, tile, layout, x, runs); });
-  Convert<kMode, kRandom>(params, tile, layout, runs, tables[0]);
-  if constexpr (kMode == Mode::kBothCopies) {
-    Run columns[kRun];
-#pragma unroll
-    for (int i = 0; i < kRun * kRun; ++i) columns[i / kRun][i % kRun] = runs[i % kRun][i / kRun];
-    Convert<kMode, kRandom>(params, tile.Transposed(), InSquares<true>{}, columns, tables[1]);
+  Runs<T, Layout::kRun> runs;
+  const auto load = [&](const auto* x) { runs.template Load<Layout>(params, tile, x); };
+  if constexpr (kRandom) {
+    params.x[tile.item].Visit(load);
+  } else {
+    load(static_cast<const T*>(params.x[tile.item].data));
   }
+  const uint32_t amax = Convert<kMode, kRandom, Layout>(params, tile, runs);
+  if constexpr (kMode == Mode::kBothCopies) {
+    runs.Refresh();
+    Convert<kMode, kRandom, InSquares<true>>(params, tile.Transposed(), runs);
+  }
+  if (params.amax) RaiseByBlock<kThreads>(params.amax + tile.item, amax);
 }
 
-template <bool kRandom>
+template <bool kRandom, typename T>
 auto KernelFor(const Params& params) {
-  if (params.both) return QuantizeKernel<Mode::kBothCopies, kRandom>;
-  return params.fake ? QuantizeKernel<Mode::kFake, kRandom> : QuantizeKernel<Mode::kOneCopy, kRandom>;
+  if (params.both) return QuantizeKernel<Mode::kBothCopies, kRandom, T>;
+  return params.fake ? QuantizeKernel<Mode::kFake, kRandom, T> : QuantizeKernel<Mode::kOneCopy, kRandom, T>;
 }
 
 }  // namespace
 
 void Quantize(CudaStream stream, const Params& params) {
   if (params.amax) CheckCuda(cudaMemsetAsync(params.amax, 0, params.batch * sizeof(uint32_t), stream.handle));
-  const Tiles tiles(params, kTileShift, /*width_shift=*/9);
-  Launch(stream, {tiles.count(), kThreads}, params.key ? KernelFor<true>(params) : KernelFor<false>(params), params,
-         tiles);
+  const Tiles tiles(params, kTileShift, /*width_shift=*/KNOB("QW", 12));
+  const auto nearest = [&](const auto* x) { return KernelFor<false, std::decay_t<decltype(*x)>>(params); };
+  const auto kernel = params.key ? KernelFor<true, float>(params) : params.x.whole.Visit(nearest);
+  Launch(stream, {tiles.count(), kThreads}, kernel, params, tiles);
 }
 
 }  // namespace quantize

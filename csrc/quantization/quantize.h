@@ -124,7 +124,8 @@ JO_HOST_DEVICE void WithScaleCodes(ScaleRule rule, const Copy& copy, int item, F
 }
 
 // A block whose scale is NaN has values of 0, since not every type has a NaN.
-JO_HOST_DEVICE float Scaled(float x, float multiplier) { return multiplier == multiplier ? x * multiplier : 0; }
+JO_HOST_DEVICE bool IsSpoiled(float multiplier) { return multiplier != multiplier; }
+JO_HOST_DEVICE float Scaled(float x, float multiplier) { return IsSpoiled(multiplier) ? 0 : x * multiplier; }
 
 template <typename T>
 JO_HOST_DEVICE uint32_t RandomCode(float scaled, uint32_t draw) {
@@ -147,6 +148,12 @@ struct Tile {
   }
   JO_HOST_DEVICE int64_t ItemStart(const Params& params) const {
     return int64_t{params.copies[0].rows} * params.copies[0].columns * item;
+  }
+
+  // The number in its item of an element's block.
+  JO_HOST_DEVICE int64_t Block(const Params& params, int row, int column) const {
+    const int64_t down = (first_row + row) >> params.block_row_shift;
+    return down * params.copies[copy].blocks_across + ((first_column + column) >> params.block_column_shift);
   }
 
   // The position at which the item starts to draw. The two copies are half the range apart.
@@ -215,9 +222,7 @@ struct Slots {
 
   // The number of a slot's block in its item.
   JO_HOST_DEVICE int64_t Block(const Params& params, const Tile& tile, int slot) const {
-    const int row = tile.first_row + (slot >> across_shift << row_shift), column = tile.first_column + Column(slot);
-    const int64_t across = params.copies[tile.copy].blocks_across;
-    return (row >> params.block_row_shift) * across + (column >> params.block_column_shift);
+    return tile.Block(params, slot >> across_shift << row_shift, Column(slot));
   }
 
  private:

@@ -117,14 +117,15 @@ struct GradFeaturesParams {
   Scratch scratch;  // for the whole call; any amount will do
 };
 
-// The gradient for the tangent of one axis, which must not be given.
+// The gradients for the tangents of one axis or of both, which must not be given.
 template <typename T, typename Geometry>
 struct GradRegionsParams {
   Geometry geometry;
-  Axis axis;
   MapOperands<T, Geometry> maps;
   Operand<T> pooled;
-  Wide<T>* gradients;
+  Wide<T>* results[2];
+
+  JO_HOST_DEVICE Wide<T>* gradients(Axis axis) const { return results[axis == Axis::kY]; }  // null if not wanted
 };
 
 }  // namespace jo

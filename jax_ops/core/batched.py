@@ -133,13 +133,19 @@ class BatchedPrimitive:
         **params: Any,
     ) -> list[Array]:
         batch, cores = self._split(arrays, absent)
-        results = self._results(arrays, absent, summed, params)
+        usual = self._results(arrays, absent, summed, params)
         scratch = [ShapeDtypeStruct((*batch, self._workspace(*cores, **params)), np.uint8)] if self._workspace else []
 
         def passed(shape: tuple[int, ...]) -> tuple[int, ...]:
             return shape[:-1] if self._flat and shape[len(batch) :] == (1,) else shape
 
-        def call(*operands: Array | None, scratch_bytes: int | None = None, **attributes: Any) -> Sequence[Array]:
+        def call(
+            *operands: Array | None,
+            scratch_bytes: int | None = None,
+            jax_ops_cores: Sequence[ShapeDtypeStruct] = (),
+            **attributes: Any,
+        ) -> Sequence[Array]:
+            results = [ShapeDtypeStruct((*batch, *x.shape), x.dtype) for x in jax_ops_cores] or usual
             shared = [] if scratch_bytes is None else [ShapeDtypeStruct((*[1] * len(batch), scratch_bytes), np.uint8)]
             outputs = [ShapeDtypeStruct(passed(x.shape), x.dtype) for x in results] + scratch + shared
             attributes |= {"batch_rank": len(batch), "absent": sum(1 << i for i, x in enumerate(operands) if x is None)}

@@ -30,10 +30,12 @@ class Checks:
         raise kind(f"{self.op}: {name} must {expected}, got {got}.{' ' if hint else ''}{hint}")
 
     def array(self, name: str, value: Any) -> Any:
-        """Something that `jax.jit` takes as one array, for numbers that are used as floats. Data stays where it is.
+        """Something that `jax.jit` takes as one array, for numbers that are used as floats. Arrays stay where they are.
 
         Integers that would wrap on their way into JAX become floats here.
         """
+        if type(value) is float and compat.is_eager():
+            return _on_device(value)
         return value if isinstance(value, jax.Array) else self._for_jax(name, value, _floats_if_wide)
 
     def exact(self, name: str, value: Any) -> Any:
@@ -229,6 +231,18 @@ class Checks:
         if not isinstance(value, str) or value not in options:
             self.fail(ValueError, name, f"be one of {', '.join(map(repr, options))}", repr(value))
         return value
+
+
+def _on_device(number: float) -> Any:
+    """Copying a threshold to a GPU takes longer than a small op does, so one copy serves all calls outside `jit`."""
+    array = _copied(number.hex())
+    return jnp.asarray(number) if array.is_deleted() else array
+
+
+@compat.cached_by_context
+def _copied(digits: str) -> Array:
+    """Text tells 0 from -0, and finds NaN again."""
+    return jnp.asarray(float.fromhex(digits))
 
 
 def is_several(value: Any) -> bool:

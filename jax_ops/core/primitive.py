@@ -47,7 +47,8 @@ class Op(BatchedPrimitive):
         limits: `(Sizes, *core shapes, **params)`, which refuses sizes that only this kernel cannot count. The factory
             checks those that hold for every kernel of ours.
         lower: `(call, *operands, platform=, **params) -> call(*operands, **attributes)`. By default, the parameters
-            are the attributes. `call` also takes `scratch_bytes=`, for scratch that is not per batch item.
+            are the attributes. `call` also takes `scratch_bytes=`, for scratch that is not per batch item, and
+            `jax_ops_cores=`, for the core shapes of the kernel's results if they are not the op's.
         plain: `(*operands, batch_rank=, summed=, **params) -> results`: the kernel in `jax.numpy` and `lax`, for other
             back ends and for `implementation="xla"`. It never sees an empty batch. `for_each_item` makes one from a
             function of one item.

@@ -48,11 +48,17 @@ def _adds(operands: Sequence[Any], job: Job, count: int) -> bool:
     return len(operands) - (job.rounding == "stochastic") > count
 
 
+def _in_float32(x: Array) -> Array:
+    """Without the barrier, XLA on a GPU skips the rounding of an array that has just been narrowed."""
+    wide: Array = (jax.lax.optimization_barrier(x) if x.dtype.itemsize < 4 else x).astype(np.float32)
+    return wide
+
+
 def _one_by_one(*operands: Array, job: Job, count: int, implementation: str) -> list[Array]:
     def one(i: int) -> Array:
         x, key = operands[i], operands[-1][i] if job.rounding == "stochastic" else None
         if _adds(operands, job, count):
-            x = x.astype(np.float32) + operands[count + i].astype(np.float32)
+            x = _in_float32(x) + _in_float32(operands[count + i])
         return cast(x, job.dtype, rounding=job.rounding, saturate=job.saturate, key=key)
 
     with chosen_implementation(implementation):

@@ -38,8 +38,8 @@ def narrowed(x: Array, target: Format, rule: Rule, saturate: bool) -> Array:
         code = jnp.where(magnitude < source.overflow, jnp.minimum(code, largest), code)
     sign = negative.astype(code.dtype) << (target.width - 1)
 
-    if target.dtype == FLOAT4:  # it has nothing beyond 6, and NaN becomes the zero of the other sign, as in ml_dtypes
-        code = jnp.where(is_nan, sign ^ 8, sign | jnp.minimum(code, largest))
+    if target.dtype == FLOAT4:  # it has nothing beyond 6, and NaN becomes -0, as a positive one does in ml_dtypes
+        code = jnp.where(is_nan, 8, sign | jnp.minimum(code, largest))
     elif target.dtype == POWERS_OF_TWO:
         below = negative | (magnitude == 0)
         code = jnp.where(is_nan, 255, jnp.where(below, 0 if saturate else 255, jnp.minimum(code, 255)))

@@ -93,7 +93,8 @@ def _plain(
     reports: bool,
 ) -> list[Array]:
     results = [from_bits(block_magnitudes(x, (WHOLE, WHOLE)))[0, : int(reports)]]
-    for copy, (matrix, given) in enumerate([(x, given_rowwise), (x.T, given_colwise)][: 1 + both]):
+    for copy, given in enumerate([given_rowwise, given_colwise][: 1 + both]):
+        matrix = lax.optimization_barrier(x.T) if copy else x  # or XLA transposes each step, in float32
         rule = NEAREST
         if key is not None and origin is not None:
             draws = _draws(key, origin, matrix.shape, copy)

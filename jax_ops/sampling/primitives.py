@@ -34,6 +34,7 @@ from jax_ops.sampling.taps import BYTES, MapSizes, Placement, sampled_dtype
 Terms = dict[str, Any]
 
 _ARRAYS = {"pooled": ("map",), "map": ("pooled",), "x": ("map", "pooled"), "y": ("map", "pooled")}
+_BOTH_AXES = 2
 _MOST_SCRATCH = 2**14 + 16  # as in csrc/sampling/roi_align/tile_order.cuh, and room to align it
 
 
@@ -169,15 +170,24 @@ class RegionPrimitives:
         transposed = [name for name in _ARRAYS[target] if geometry.channels_first and worth(name)]
         for name in transposed:
             terms[name] = [*map(_channels_last, terms[name])] if name == "map" else _channels_last(terms[name])
-        return call(
+        launch = partial(
+            call,
             *self._operands(target, terms),
             levels=len(map_sizes or terms["map"]),
             map_channels_first=geometry.channels_first and "map" not in transposed,
             pooled_channels_first=geometry.channels_first and "pooled" not in transposed,
             scratch_bytes=_scratch_bytes(terms["pooled"], map_sizes) if target == "map" else None,
             **geometry.attributes(),
-            **({"axis": "xy".index(target)} if target in ("x", "y") else {"described": described}),
         )
+        if target not in ("x", "y"):
+            return launch(described=described)
+        axis = "xy".index(target)
+        if terms["x"] is not None or terms["y"] is not None:
+            return launch(axis=axis)
+        # A gradient for the regions needs both axes. Each asks for both, and XLA merges the two equal calls into one.
+        regions = terms["regions"]
+        core = ShapeDtypeStruct((regions.shape[terms["scale"].ndim], *geometry.tangent_shape()), regions.dtype)
+        return [launch(axis=_BOTH_AXES, jax_ops_cores=[core, core])[axis]]
 
     def _plain(
         self,

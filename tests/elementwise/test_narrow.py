@@ -40,7 +40,11 @@ def test_every_value_rounds_as_in_ml_dtypes(device, source, dtype):
     x = every(source)
     got = jo.cast(x, dtype)
     assert got.dtype == dtype
-    assert_same_values(got, x.astype(np.float32).astype(dtype))
+    wide = x.astype(np.float32)
+    wide = np.where(np.isnan(wide), np.float32(np.nan), wide)  # a GPU's conversions lose the sign of a NaN
+    if dtype == jnp.float8_e8m0fnu:  # before 0.7, ml_dtypes rounds these up
+        wide = np.where((wide > 0) & (wide < 1.5 * 2.0**-127), np.float32(2.0**-127), wide)
+    assert_same_values(got, wide.astype(dtype))
 
 
 @each_float

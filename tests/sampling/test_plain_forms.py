@@ -64,4 +64,6 @@ def test_nan_and_infinity_reach_what_they_reach_in_the_kernel(device, rng, primi
         with jo.options(implementation="kernel"):
             expected = solve_all(terms)
         with jo.options(implementation="xla"):
-            assert_close(solve_all(terms), expected)
+            got = solve_all(terms)
+        # A result's few finite entries may be small differences of terms near 1, which then set the scale of rounding.
+        assert_close(*jax.tree.map(lambda x: np.append(x, 1), (got, expected)))

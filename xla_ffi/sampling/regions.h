@@ -73,9 +73,11 @@ struct RegionHandler {
     constexpr int kPooled = Geometry::kMaxLevels;
     ReadGeometry(call, kPooled + 1, InputPlanes(call, "pooled", kPooled), InputPlanes, params.geometry);
     ReadMaps(call, params.geometry, params.maps);
-    params.axis = call.Attribute<int64_t>("axis") == 0 ? Axis::kX : Axis::kY;
     params.pooled = call.Input<T>(kPooled, ShapeOf(params.geometry.pooled));
-    params.gradients = call.Output<Wide<T>>(0, Op::TangentShape(params.geometry.pooled));
+    const int64_t axes = call.Attribute<int64_t>("axis");  // 0 for x, 1 for y, and 2 for both
+    if (axes < 0 || axes > 2) throw std::invalid_argument("unknown axis");
+    for (int i = 0; i <= axes / 2; ++i)
+      params.results[axes % 2 + i] = call.Output<Wide<T>>(i, Op::TangentShape(params.geometry.pooled));
   }
 
   template <typename Geometry>

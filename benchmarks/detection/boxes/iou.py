@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -46,11 +47,22 @@ def contest(peers: bool, n: int, m: int) -> Contest:
     return Contest(jax_call(jo.box_iou, a, b), calls, relative_error, f"{dimensions(n, m)} boxes")
 
 
+def gradient_contest(peers: bool, n: int, m: int) -> Contest:
+    a, b = np.split(workloads.detections(1, n + m)[0][0], [n])
+    cotangent = jax.random.normal(jax.random.key(0), (n, m))
+
+    def call(form: Any) -> Any:
+        return jax_call(lambda a, b, weights: jax.vjp(form, a, b)[1](weights), a, b, cotangent, tolerance=1e-4)
+
+    calls = {"jax": [*map(call, (box_iou, box_iou_by_corners))]} if peers else {}
+    return Contest(call(jo.box_iou), calls, relative_error, f"{dimensions(n, m)} boxes")
+
+
 BENCHMARK = Benchmark(
     place=20,
     rows={
-        "uses": [Row("iou", "", job(contest, 8000, 8000), title="`box_iou`")],
-        "others": [Row("iou-narrow", "`box_iou`", job(contest, 200_000, 50))],
+        "uses": [Row("iou", "", job(contest, 8000, 8000), title="`box_iou`"), Row("iou-grad", "for both sets", job(gradient_contest, 8000, 8000), title="`box_iou`, gradients")],
+        "others": [Row("iou-narrow", "`box_iou`", job(contest, 200_000, 50)), Row("iou-narrow-grad", "`box_iou`, gradients", job(gradient_contest, 200_000, 50))],
     },
-    checks=[Small(contest, n=30, m=20)],
+    checks=[Small(contest, n=30, m=20), Small(gradient_contest, n=30, m=20, with_torch=False)],
 )

@@ -86,8 +86,9 @@ struct Overlap {
 };
 
 // Calls `body` with the Overlap that `params` asks for.
-template <typename T, typename F>
-void WithOverlap(const BoxIouParams<T>& params, F body) {
+template <typename Params, typename F>
+void WithOverlap(const Params& params, F body) {
+  using T = decltype(params.offset);
   switch (params.kind) {
     case IouKind::kIou: return body(Overlap<T, IouKind::kIou>{params.offset});
     case IouKind::kGiou: return body(Overlap<T, IouKind::kGiou>{params.offset});

@@ -1,7 +1,7 @@
 // paste_masks and assemble_masks on the GPU.
 // Strategy: a block takes a band of one image's rows, which is one stretch of memory, and clears it 16 bytes a thread.
 //   Most bands miss the box and end there. The others put the cells under the band in shared memory. A thread then
-//   walks down a column of the box and stores the pixels that are set, into lines that the clearing left in the cache.
+//   walks down a few columns of the box and stores the pixels that are set, into lines that the clearing left in the cache.
 // Bound: writing one byte a pixel.
 #include "csrc/common/divisor.h"
 #include "csrc/common/launch.cuh"
@@ -13,6 +13,7 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kBandBytes = 32 << 10;
+constexpr int kColumns = 3;  // that a thread walks down together
 constexpr int kMaxRows = 64;
 constexpr int kMaxCells = 4096;  // a band's cells fit if the image is four times the map's size, as in YOLO
 
@@ -56,19 +57,30 @@ __global__ __launch_bounds__(kThreads) void DrawKernel(const __grid_constant__ P
   __syncthreads();  // it also puts the zeros before the pixels that replace them
 
   const auto draw = [&](auto cell) {
-    for (int column = columns.begin + threadIdx.x; column < columns.end; column += kThreads) {
-      const Sample<A> sample = mask.x.SampleAt(column);
+    const int own = WarpNumber() * kColumns * kWarpSize + Lane();
+    for (int column = columns.begin + own; column < columns.end; column += kColumns * kThreads) {
+      Sample<A> samples[kColumns];
+#pragma unroll
+      for (int k = 0; k < kColumns; ++k) samples[k] = mask.x.SampleAt(Min(column + k * kWarpSize, columns.end - 1));
       bool* out = params.Row(item, n, rows.begin) + column;
       int loaded = -1;  // `lower` is this row of the map, resized along x, and `upper` is the row before it
-      A upper = 0, lower = 0;
+      A upper[kColumns] = {}, lower[kColumns] = {};
       for (int i = 0; i < rows.size(); ++i, out += params.width) {
         const Sample<A> row = row_samples[i];
 #pragma unroll 1
         while (loaded < NextCell(row)) {
           loaded = Max(loaded + 1, row.pixel);
-          upper = lower, lower = Blend(sample, cell(loaded, sample.pixel), cell(loaded, NextCell(sample)));
+#pragma unroll
+          for (int k = 0; k < kColumns; ++k) {
+            const Sample<A>& sample = samples[k];
+            upper[k] = lower[k], lower[k] = Blend(sample, cell(loaded, sample.pixel), cell(loaded, NextCell(sample)));
+          }
         }
-        if (mask.Passes(Blend(row, loaded == row.pixel ? lower : upper, lower))) *out = true;
+#pragma unroll
+        for (int k = 0; k < kColumns; ++k) {
+          const bool passes = mask.Passes(Blend(row, loaded == row.pixel ? lower[k] : upper[k], lower[k]));
+          if (passes && column + k * kWarpSize < columns.end) out[k * kWarpSize] = true;
+        }
       }
     }
   };

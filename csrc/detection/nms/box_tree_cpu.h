@@ -23,15 +23,9 @@ class BoxTree {
     int position;  // in the order of rank
   };
 
-  // False only for a box whose IoU is 0 with every other.
-  static bool MayOverlap(const Shape& box, T offset) {
-    const Box<T> bounds = box.Bounds();
-    return bounds.Width(offset) >= 0 && bounds.Height(offset) >= 0 && box.Area(offset) < T(HUGE_VAL);
-  }
-
   static void List(const Shape& box, int position, T offset, std::vector<Entry>& entries) {
     const Box<T> bounds = box.Bounds();
-    if (MayOverlap(box, offset)) entries.push_back({{bounds.x1, bounds.y1, bounds.x2, bounds.y2}, position});
+    if (CanOverlap(box, offset)) entries.push_back({{bounds.x1, bounds.y1, bounds.x2, bounds.y2}, position});
   }
 
   // `box_at` and `label_at` take a position.
@@ -65,7 +59,7 @@ class BoxTree {
   // Raises `most[position]` to the IoU with `box`, for each candidate of its label whose IoU is above `least` >= 0.
   void Raise(const Shape box, int64_t label, T least, T* most) const {
     const T area = box.Area(offset_), offset = offset_;
-    if (!MayOverlap(box, offset)) return;
+    if (!CanOverlap(box, offset)) return;
     ForEachNear(box.Bounds(), [&](const Leaf& leaf) {
       const auto iou = [&](int i) { return Iou(box, area, leaf.boxes[i], leaf.area[i], offset); };
       uint32_t hits = 0;

@@ -1,9 +1,11 @@
 // Soft NMS on the GPU.
 // Strategy: a block takes an image, with its candidates in shared memory if they fit. A step is one pass that decays
-//   scores and finds the next best, with one barrier. Few candidates are near the kept box, so each warp queues its
-//   own and takes their exponentials with all its lanes at once.
+//   scores and finds the next best, with one barrier. Few candidates are near the kept box. Coarse outlines of one
+//   word each find them, and each warp queues its own and takes their exponentials with all its lanes at once.
 // Bound: one multiprocessor, since each step needs the box that the last one chose.
 // Determinism: a choice is the first of a total order, and a score changes at most once in a step.
+#include <cub/block/block_reduce.cuh>
+
 #include "csrc/common/launch.cuh"
 #include "csrc/detection/nms/first_of_warp.cuh"
 #include "csrc/detection/nms/soft_nms.h"
@@ -14,6 +16,7 @@ namespace {
 using namespace soft_nms;
 
 constexpr int kThreads = 512, kWarps = kThreads / kWarpSize;
+constexpr int kTogether = 4;           // neighbouring candidates that a thread loads at once
 constexpr int kSweep = 32 * kThreads;  // candidates of which each thread can mark its own in one word
 
 // What is written in turn to one of two buffers needs only one barrier.
@@ -22,6 +25,8 @@ struct Shared {
   RankKey<T> bests[2][kWarps];
   int counts[2][kWarps];
   int queues[kWarps][2 * kWarpSize];
+  Box<T> extent;
+  typename cub::BlockReduce<Box<T>, kThreads>::TempStorage reduce;
 };
 
 __device__ int LanesBelow(uint32_t lanes) { return __popc(lanes & ((1u << Lane()) - 1)); }
@@ -47,6 +52,52 @@ __device__ int AdmitAll(const Image<T>& image, int num_boxes, Shared<T>& shared)
   return size;
 }
 
+// A box on a grid of 128 x 128 cells, as four bytes: its first column and row, and how many follow its last ones.
+struct Outline {
+  static constexpr uint32_t kLast = 0x7f7f7f7f, kGuards = ~kLast;
+
+  // Rounding keeps the order of coordinates, so boxes that meet have outlines that meet.
+  template <typename T>
+  __device__ static uint32_t Of(const Box<T>& box, const Box<T>& extent) {
+    const auto cell = [](T x, T low, T high) -> uint32_t { return Clamp((x - low) * (128 / std::fabs(high - low)), T(0), T(127)); };
+    const auto corner = [&](T x, T y) { return cell(x, extent.x1, extent.x2) | cell(y, extent.y1, extent.y2) << 8; };
+    return corner(box.x1, box.y1) | (corner(box.x2, box.y2) ^ kLast) << 16;
+  }
+
+  __device__ explicit Outline(uint32_t word) : limits_(~__funnelshift_l(word, word, 16)) {}
+
+  // One subtraction compares all four bytes, each under its guard bit.
+  __device__ bool Meets(uint32_t other) const { return (~(limits_ - other) & kGuards) == 0; }
+
+ private:
+  uint32_t limits_;
+};
+
+// Also pads the scores to a whole number of loads. Ends with a barrier.
+template <typename T>
+__device__ void DrawOutlines(const Rule<T>& rule, const Candidates<T>& all, int size, Shared<T>& shared) {
+  Box<T> extent = Box<T>::Nowhere();
+  for (int place = threadIdx.x; place < size; place += kThreads) {
+    const Box<T> box = all.BoxAt(place);
+    if (std::fabs(box.Area(rule.offset)) < T(HUGE_VAL)) extent = Hull(extent, box);
+  }
+  extent = cub::BlockReduce<Box<T>, kThreads>(shared.reduce).Reduce(extent, [](Box<T> a, Box<T> b) { return Hull(a, b); });
+  if (threadIdx.x == 0) shared.extent = extent;
+  __syncthreads();
+  for (int place = threadIdx.x; place < CeilDiv(size, kTogether) * kTogether; place += kThreads) {
+    all.outlines[place] = place < size ? Outline::Of(rule.Reach(all.BoxAt(place)), shared.extent) : 0;
+    if (place >= size) all.scores[place] = 0, all.labels[place] = 0;
+  }
+  __syncthreads();
+}
+
+template <typename T>
+struct alignas(16) Together {
+  T values[kTogether];
+
+  __device__ static Together At(const T* array, int place) { return *reinterpret_cast<const Together*>(array + place); }
+};
+
 // The best of the candidates that a thread sees in rising order.
 template <typename T>
 struct Best {
@@ -59,14 +110,14 @@ struct Best {
   __device__ RankKey<T> key() const { return RankKey<T>::Of(score, place); }
 };
 
-// Applies the candidate at `kept` to the others, and gives the best that this thread saw. Thread `t` owns the places
-// `t`, `t + kThreads` and so on, and only its warp touches their scores.
-template <typename T>
-__device__ RankKey<T> Step(const Rule<T>& rule, const Candidates<T>& all, int size, bool labelled, int kept,
-                           int* queue) {
-  const Box<T> box = all.BoxAt(kept), reach = rule.Reach(box);
+// Applies the candidate at `kept` to the others, and gives the best that this thread saw. The threads own
+// `kTogether` places each in turn, and only an owner's warp touches a score.
+template <bool kLabelled, typename T>
+__device__ RankKey<T> Step(const Rule<T>& rule, const Candidates<T>& all, int size, int kept, int* queue) {
+  const Box<T> box = all.BoxAt(kept);
+  const Outline outline(all.outlines[kept]);
   const int32_t label = all.labels[kept];
-  if (kept % kThreads == threadIdx.x) all.scores[kept] = 0;
+  if (kept / kTogether % kThreads == threadIdx.x) all.scores[kept] = 0;
 
   Best<T> untouched;
   RankKey<T> decayed = RankKey<T>::AfterAll();
@@ -83,18 +134,25 @@ __device__ RankKey<T> Step(const Rule<T>& rule, const Candidates<T>& all, int si
   };
 
   for (int first = 0; first < size; first += kSweep) {
-    const int own = first + threadIdx.x, end = Min(first + kSweep, size);
-    uint32_t near = 0, bit = 1;
-#pragma unroll 4
-    for (int place = own; place < end; place += kThreads, bit <<= 1) {
-      const T score = all.scores[place];
-      const bool alike = !labelled || all.labels[place] == label;
-      const bool is_near = (score > 0) & alike & !Apart(all.BoxAt(place), reach);
-      near |= is_near ? bit : 0;
-      untouched.Consider(is_near ? T(0) : score, place);
+    const int own = first + threadIdx.x * kTogether;
+    uint32_t near = 0;
+#pragma unroll
+    for (int turn = 0; turn < kSweep / kThreads; turn += kTogether) {
+      const int place = own + turn * kThreads;
+      if (place >= size) break;
+      const auto scores = Together<T>::At(all.scores, place);
+      const auto outlines = Together<uint32_t>::At(all.outlines, place);
+      const auto labels = kLabelled ? Together<int32_t>::At(all.labels, place) : Together<int32_t>{};
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i) {
+        const bool meets = outline.Meets(outlines.values[i]) & (!kLabelled || labels.values[i] == label);
+        if (meets & (scores.values[i] > 0)) near |= 1u << (turn + i);
+        if (!meets) untouched.Consider(scores.values[i], place + i);
+      }
     }
     while (const uint32_t lanes = __ballot_sync(kAllLanes, near != 0)) {
-      if (near) queue[queued + LanesBelow(lanes)] = own + (__ffs(near) - 1) * kThreads;
+      const unsigned bit = __ffs(near) - 1;
+      if (near) queue[queued + LanesBelow(lanes)] = own + bit / kTogether * kTogether * kThreads + bit % kTogether;
       near &= near - 1;
       queued += __popc(lanes);
       if (queued >= kWarpSize) drain(kWarpSize);
@@ -105,12 +163,13 @@ __device__ RankKey<T> Step(const Rule<T>& rule, const Candidates<T>& all, int si
 }
 
 template <typename T, bool kInSharedMemory>
-__global__ void __launch_bounds__(kThreads) SoftNmsKernel(SoftNmsParams<T> params) {
+__global__ void __launch_bounds__(kThreads, 1) SoftNmsKernel(SoftNmsParams<T> params) {
   extern __shared__ __align__(16) char memory[];
   __shared__ Shared<T> shared;
   const int item = blockIdx.x;
   const Image<T> image(params, item, kInSharedMemory ? memory : params.CandidateMemory(item));
   const int size = AdmitAll(image, params.num_boxes, shared);
+  DrawOutlines(image.rule, image.candidates, size, shared);
 
   Best<T> initial;
   for (int place = threadIdx.x; place < size; place += kThreads)
@@ -127,8 +186,9 @@ __global__ void __launch_bounds__(kThreads) SoftNmsKernel(SoftNmsParams<T> param
     if (score == 0) break;
     if (threadIdx.x == 0) image.Keep(count, best.index, score);
     ++count;
-    own = Step(image.rule, image.candidates, size, static_cast<bool>(params.labels), best.index,
-               shared.queues[WarpNumber()]);
+    int* const queue = shared.queues[WarpNumber()];
+    own = params.labels ? Step<true>(image.rule, image.candidates, size, best.index, queue)
+                        : Step<false>(image.rule, image.candidates, size, best.index, queue);
   }
   __syncthreads();
   for (int row = threadIdx.x; row < params.max_output; row += kThreads) image.Finish(row, count);

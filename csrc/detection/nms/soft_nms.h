@@ -25,7 +25,8 @@ struct SoftNmsParams {
   Scratch scratch;
 
   // An item's scratch holds the arrays of `Candidates`, and then each candidate's index among the boxes.
-  JO_HOST_DEVICE int64_t candidate_bytes() const { return int64_t{num_boxes} * (5 * sizeof(T) + sizeof(int32_t)); }
+  JO_HOST_DEVICE int64_t capacity() const { return (int64_t{num_boxes} + 3) / 4 * 4; }
+  JO_HOST_DEVICE int64_t candidate_bytes() const { return capacity() * (5 * sizeof(T) + 2 * sizeof(int32_t)); }
   JO_HOST_DEVICE char* CandidateMemory(int item) const { return scratch.data + item * scratch.bytes; }
   void RequireScratch() const { scratch.Require(candidate_bytes() + num_boxes * sizeof(int32_t)); }
 };
@@ -40,13 +41,14 @@ namespace soft_nms {
 // The boxes that take part, in order of index. One that has been kept or dropped has the score 0.
 template <typename T>
 struct Candidates {
-  JO_HOST_DEVICE Candidates(char* memory, int capacity)
+  JO_HOST_DEVICE Candidates(char* memory, int64_t capacity)
       : x1(reinterpret_cast<T*>(memory)),
         y1(x1 + capacity),
         x2(y1 + capacity),
         y2(x2 + capacity),
         scores(y2 + capacity),
-        labels(reinterpret_cast<int32_t*>(scores + capacity)) {}
+        labels(reinterpret_cast<int32_t*>(scores + capacity)),
+        outlines(reinterpret_cast<uint32_t*>(labels + capacity)) {}
 
   JO_HOST_DEVICE Box<T> BoxAt(int place) const { return {x1[place], y1[place], x2[place], y2[place]}; }
   JO_HOST_DEVICE void Set(int place, const Box<T>& box, T score) const {
@@ -55,6 +57,7 @@ struct Candidates {
 
   T *x1, *y1, *x2, *y2, *scores;
   int32_t* labels;
+  uint32_t* outlines;  // only the GPU has these
 };
 
 template <typename T>
@@ -67,7 +70,7 @@ struct Rule {
   // What is left of the score of a box that has the label of a kept one.
   JO_HOST_DEVICE T Decayed(T score, const Box<T>& box, const Box<T>& kept) const {
     const T iou = IouOf(box, kept);
-    return Decayed(score, iou, gaussian ? static_cast<T>(Exp(Exponent(iou))) : T(0));
+    return Decayed(score, iou, gaussian ? RoundedExp(Exponent(iou)) : T(0));
   }
 
   // The same in stages, which the CPU gives a loop each. `bell` is the exponential of `Exponent(iou)`.
@@ -99,7 +102,7 @@ class Image {
   JO_HOST_DEVICE Image(const SoftNmsParams<T>& params, int item, char* memory)
       : rule{params.gaussian, params.offset, *params.sigma[item], *params.iou_threshold[item],
              *params.score_threshold[item]},
-        candidates(memory, params.num_boxes),
+        candidates(memory, params.capacity()),
         params_(params),
         boxes_(params.boxes[item]),
         scores_(params.scores[item]),

@@ -54,8 +54,17 @@ class TeamSuppression {
                              const SuppressionMemory& memory)
       : team_(team), shared_(shared), source_(source), rule_(rule), memory_(memory) {}
 
-  // Writes the indices of the kept candidates and returns their number.
-  __device__ int Run(int count, int32_t* indices) {
+  struct Candidate {
+    Shape box;
+    T bound;
+    int64_t label;
+  };
+
+  static constexpr int kGaveUp = -1;
+
+  // Writes the indices of the kept candidates and returns their number. With `most_strikers`, it gives up if the first
+  // round suggests that each candidate would meet more kept boxes than that.
+  __device__ int Run(int count, int32_t* indices, int most_strikers = 0) {
     // Candidates far down the list are seldom needed, so those past `horizon` are left alone until it is reached.
     const int64_t likely = Max<int64_t>(4 * int64_t{rule_.max_output}, 4096);
     int horizon = !serial() && count > 2 * likely ? likely : count;
@@ -78,16 +87,44 @@ class TeamSuppression {
         StrikeShare(cursor, horizon, Min(strikers - first, kThreads), first_round);
       }
       team_.Sync();
+      if (most_strikers > 0 && first_round) {
+        const float share = static_cast<float>(cursor + CountStruck(horizon)) / horizon;  // that those boxes settled
+        if (Min<float>(total / share, rule_.max_output) * horizon > static_cast<float>(most_strikers) * count) return kGaveUp;
+      }
     }
     return total;
   }
 
+  // A warp by itself can also test candidates against 32 others. This puts the one at `position` in the lane's slot,
+  // and returns the slots whose candidates come before the position `own`.
+  __device__ uint32_t StageInWarp(int position, int own) const {
+    __syncwarp();
+    Put(threadIdx.x, CandidateAt(source_.IndexAt(position)));
+    Position(threadIdx.x) = position;
+    SliceLabels();
+    __syncwarp();
+    uint32_t earlier = 0;
+#pragma unroll
+    for (int i = 0; i < kWarpSize; ++i) {
+      if ((&Position(WarpNumber() * kWarpSize))[i] < own) earlier |= 1u << i;
+    }
+    return earlier;
+  }
+
+  __device__ bool IsSuppressedInWarp(const Candidate& candidate, uint32_t suspects) const {
+    return Suppressors<true>(candidate, WarpNumber(), suspects) != 0;
+  }
+
+  __device__ Candidate CandidateInPosition(int position) const { return CandidateAt(source_.IndexAt(position)); }
+
  private:
-  struct Candidate {
-    Shape box;
-    T bound;
-    int64_t label;
-  };
+  __device__ int CountStruck(int end) const {
+    int own = 0, before, total;
+    for (int i = threadIdx.x; i < end / kWarpSize; i += kThreads) own += __popc(__ldcg(memory_.struck + i));
+    Scan(shared_.scan).ExclusiveSum(own, before, total);
+    __syncthreads();
+    return total;
+  }
 
   // Whether each kept box changes the rule for later ones. The mask then does not apply: boxes are kept one at a time.
   __device__ bool serial() const { return rule_.adaptive() || rule_.capped(); }

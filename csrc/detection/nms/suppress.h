@@ -24,6 +24,13 @@ struct SuppressionRule {
   JO_HOST_DEVICE T Decay(T current) const { return eta < 1 && current > T(0.5) ? current * eta : current; }
 };
 
+// False only for a box whose IoU is 0 with every other.
+template <typename Shape, typename T>
+JO_HOST_DEVICE bool CanOverlap(const Shape& box, T offset) {
+  const Box<T> bounds = box.Bounds();
+  return bounds.Width(offset) >= 0 && bounds.Height(offset) >= 0 && box.Area(offset) < T(HUGE_VAL);
+}
+
 // False only if the IoU is not above the threshold: the boxes are apart, or one is too much smaller than the other.
 template <typename T>
 JO_HOST_DEVICE bool MayExceed(const RotatedBox<T>& a, const RotatedBox<T>& b, T threshold) {

@@ -115,11 +115,11 @@ void PerspectiveGradQuads(const CpuThreads& threads, const PerspectiveGradQuadsP
   using A = Wide<T>;
   const Planes& pooled = params.geometry.pooled;
   const int64_t step = pooled.pixel_stride(), stride = pooled.channel_stride();
-  ForEachRun(threads, params.geometry, [&](int item, int quad, Range bins) {
+  const auto along = [&](Axis axis, int item, int quad, Range bins) {
     QuadSampler<A> sampler = params.geometry.SamplerOf(item, quad);
-    sampler.Differentiate(params.axis);
+    sampler.Differentiate(axis);
     const T* cotangent = params.pooled[item] + pooled.Offset(quad) + bins.begin * step;
-    A* gradients = params.gradients + (int64_t{item} * pooled.count + quad) * pooled.pixels() + bins.begin;
+    A* gradients = params.gradients(axis) + (int64_t{item} * pooled.count + quad) * pooled.pixels() + bins.begin;
     std::fill_n(gradients, bins.size(), A(0));
     const PointRun<A> run(sampler, {{0, pooled.height}, {0, pooled.width}}, bins);
     const Planes& map = params.geometry.maps[0];
@@ -143,6 +143,11 @@ void PerspectiveGradQuads(const CpuThreads& threads, const PerspectiveGradQuadsP
       for (int i = 0; i < kSize; ++i) terms[i] = Weigh(sums[i], terms[i]);
       gradients[point] += SumByHalves<kSize>(terms);
     });
+  };
+  ForEachRun(threads, params.geometry, [&](int item, int quad, Range bins) {
+    for (const Axis axis : {Axis::kX, Axis::kY}) {
+      if (params.gradients(axis)) along(axis, item, quad, bins);
+    }
   });
 }
 

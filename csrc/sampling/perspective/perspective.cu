@@ -38,8 +38,8 @@ struct Place {
   }
 };
 
-// A block's points, in shared memory.
-template <typename C>
+// A block's points, in shared memory. Each has `kSets` sets of weights on the same four pixels.
+template <typename C, int kSets>
 class Run {
   using T = typename C::Element;
   using A = Wide<T>;
@@ -47,12 +47,15 @@ class Run {
  public:
   // `pooled` is the offset of the quad's bins in that array.
   template <typename Params>
-  __device__ void Put(const Params& params, const Place& place, int image, const typename QuadSampler<A>::Point& point,
+  __device__ void Put(const Params& params, const Place& place, int image, const BilinearPoint<A> (&sets)[kSets],
                       int64_t pooled) {
     const Planes& map = params.geometry.maps[0];
-    const int64_t pixel = point.y.pixel * map.width + point.x.pixel;
+    const int64_t pixel = sets[0].y.pixel * map.width + sets[0].x.pixel;
     const T* first = params.maps.Image(params.geometry, place.item, 0, image) + pixel * map.pixel_stride();
-    weights_[threadIdx.x] = {{point.Weight(0), point.Weight(1), point.Weight(2), point.Weight(3)}};
+    Weights weights;
+#pragma unroll
+    for (int i = 0; i < 4 * kSets; ++i) weights.of[i / 4][i % 4] = sets[i / 4].Weight(i % 4);
+    weights_[threadIdx.x] = weights;
     offsets_[threadIdx.x] = {first, pooled + int64_t{place.bin} * params.geometry.pooled.pixel_stride()};
   }
 
@@ -69,17 +72,21 @@ class Run {
 #pragma unroll 1
       for (int point = group; point < plan.points; point += groups) {
         const Offsets offsets = offsets_[point];
-        use(channels, point, offsets.pooled, [&](A(&sums)[C::kCount]) {
+        use(channels, point, offsets.pooled, [&](A(&sums)[kSets][C::kCount]) {
           const Weights weights = weights_[point];
           const typename C::Reader reader(channels, offsets.pixel, map.strides());
           typename C::Values values[4] = {};
 #pragma unroll
           for (int k = 0; k < 4; ++k) {
-            if (weights.of[k] != 0) values[k] = reader.At(k / 2 * map.width + k % 2);
+            if (weights.of[0][k] != 0 || weights.of[kSets - 1][k] != 0) values[k] = reader.At(k / 2 * map.width + k % 2);
           }
 #pragma unroll
-          for (int i = 0; i < 4 * C::kCount; ++i)
-            sums[i / 4] = fma(weights.of[i % 4], values[i % 4][i / 4], sums[i / 4]);
+          for (int i = 0; i < 4 * kSets; ++i) {
+            const A weight = weights.of[i / 4][i % 4];
+            if (kSets > 1 && weight == 0) continue;
+#pragma unroll
+            for (int c = 0; c < C::kCount; ++c) sums[i / 4][c] = fma(weight, values[i % 4][c], sums[i / 4][c]);
+          }
         });
       }
     }
@@ -87,7 +94,7 @@ class Run {
 
  private:
   struct alignas(16) Weights {
-    A of[4];
+    A of[kSets][4];
   };
   struct alignas(16) Offsets {
     const T* pixel;  // the first of its four
@@ -101,23 +108,23 @@ class Run {
 template <typename C, typename T = typename C::Element>
 __global__ __launch_bounds__(kThreads, sizeof(T) < 8 ? 8 : 4) void PerspectiveKernel(
     const __grid_constant__ PerspectiveParams<T> params, const __grid_constant__ Plan plan) {
-  __shared__ Run<C> run;
+  __shared__ Run<C, 1> run;
   const Planes& pooled = params.geometry.pooled;
   const int real = plan.RealPoints();
   if (threadIdx.x < plan.points) {
     const Place place(plan);
     const auto sampler = params.geometry.SamplerOf(place.item, place.quad);
     const auto point = sampler.At(place.row, place.column);
-    run.Put(params, place, sampler.image, point, pooled.Offset(place.flat_quad));
+    run.Put(params, place, sampler.image, {point}, pooled.Offset(place.flat_quad));
     if (params.mask && threadIdx.x < real) {
       params.mask[plan.Number(threadIdx.x)] = point.sampled;
       if (place.bin == 0) params.Describe(place.flat_quad, sampler);
     }
   }
   run.ForEachPoint(params, plan, [&](const C& channels, int point, int64_t offset, auto sample) {
-    Wide<T> sums[C::kCount] = {};
+    Wide<T> sums[1][C::kCount] = {};
     sample(sums);
-    if (point < real) channels.Store(sums, params.pooled + offset, 0, pooled.strides());
+    if (point < real) channels.Store(sums[0], params.pooled + offset, 0, pooled.strides());
   });
 }
 
@@ -125,30 +132,42 @@ template <typename C, typename T = typename C::Element>
 __global__ __launch_bounds__(kThreads) void GradQuadsKernel(
     const __grid_constant__ PerspectiveGradQuadsParams<T> params, const __grid_constant__ Plan plan) {
   using A = Wide<T>;
-  __shared__ Run<C> run;
-  __shared__ A gradients[kThreads];
+  __shared__ Run<C, 2> run;
+  __shared__ A gradients[2][kThreads];
   const Planes& pooled = params.geometry.pooled;
   if (threadIdx.x < plan.points) {
     const Place place(plan);
-    QuadSampler<A> sampler = params.geometry.SamplerOf(place.item, place.quad);
-    sampler.Differentiate(params.axis);
+    const QuadSampler<A> sampler = params.geometry.SamplerOf(place.item, place.quad);
+    const auto along = [&](Axis axis) {
+      QuadSampler<A> moving = sampler;
+      moving.Differentiate(axis);
+      return moving.At(place.row, place.column);
+    };
     const int64_t bins = params.pooled.offset(place.item) + pooled.Offset(place.quad);
-    run.Put(params, place, sampler.image, sampler.At(place.row, place.column), bins);
-    gradients[threadIdx.x] = 0;
+    run.Put(params, place, sampler.image, {along(Axis::kX), along(Axis::kY)}, bins);
+    gradients[0][threadIdx.x] = gradients[1][threadIdx.x] = 0;
   }
   const int lanes = plan.lanes.value();
   run.ForEachPoint(params, plan, [&](const C& channels, int point, int64_t offset, auto sample) {
     const auto values = typename C::Reader(channels, params.pooled.data + offset, pooled.strides()).AtByte(0);
-    A sums[C::kCount] = {}, total = 0;
+    A sums[2][C::kCount] = {};
     sample(sums);
 #pragma unroll
-    for (int c = 0; c < C::kCount; ++c)
-      total = channels.Has(c) && sums[c] != 0 ? fma(sums[c], values[c], total) : total;
-    for (int distance = 1; distance < lanes; distance *= 2) total += __shfl_xor_sync(kAllLanes, total, distance);
-    if ((threadIdx.x & (lanes - 1)) == 0) gradients[point] += total;
+    for (int axis = 0; axis < 2; ++axis) {
+      A total = 0;
+#pragma unroll
+      for (int c = 0; c < C::kCount; ++c)
+        total = channels.Has(c) && sums[axis][c] != 0 ? fma(sums[axis][c], values[c], total) : total;
+      for (int distance = 1; distance < lanes; distance *= 2) total += __shfl_xor_sync(kAllLanes, total, distance);
+      if ((threadIdx.x & (lanes - 1)) == 0) gradients[axis][point] += total;
+    }
   });
   __syncthreads();
-  if (threadIdx.x < plan.RealPoints()) params.gradients[plan.Number(threadIdx.x)] = gradients[threadIdx.x];
+#pragma unroll
+  for (int axis = 0; axis < 2; ++axis) {
+    A* const result = params.results[axis];
+    if (result && threadIdx.x < plan.RealPoints()) result[plan.Number(threadIdx.x)] = gradients[axis][threadIdx.x];
+  }
 }
 
 template <typename C, typename Params>

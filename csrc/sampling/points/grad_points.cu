@@ -26,13 +26,14 @@ __device__ void AddOverTeam(const A (&values)[4], int lane, int lanes, TapWeight
   };
   const A top = deal(values[0], values[1], 1), bottom = deal(values[2], values[3], 1);
   A sum = deal(top, bottom, 2);
+#pragma unroll 1
   for (int bit = 4; bit < lanes; bit *= 2) sum += __shfl_xor_sync(kAllLanes, sum, bit);
   if (lane < 4) totals.values[lane] += sum;
 }
 
-template <typename C, typename T = typename C::Element>
+template <typename C, int kResident, typename T = typename C::Element>
 __global__ __launch_bounds__(kThreads,
-                             kBlocks<T>) void GradPointsKernel(const __grid_constant__ GradPointsParams<T> params,
+                             kResident) void GradPointsKernel(const __grid_constant__ GradPointsParams<T> params,
                                                                const __grid_constant__ QueryPlan<C> plan) {
   using A = Wide<T>;
   __shared__ TapPixels all_pixels[kThreads];
@@ -52,9 +53,10 @@ __global__ __launch_bounds__(kThreads,
       const typename C::Reader map_reader(channels, map, points.map().strides());
       const typename C::Reader sample_reader(channels, samples, points.samples().strides());
       typename C::Values sample = {}, values[4];
+#pragma unroll 1
       for (int lane = 0, query = -1; lane < count; ++lane) {
-        if (const int next = all_queries[shape.Slot(lane)]; next != query) sample = sample_reader.At(query = next);
         LoadTaps<C>(map_reader, all_pixels[shape.Slot(lane)], values);
+        if (const int next = all_queries[shape.Slot(lane)]; next != query) sample = sample_reader.At(query = next);
         A dots[4] = {};
 #pragma unroll
         for (int i = 0; i < C::kCount; ++i) {
@@ -68,11 +70,13 @@ __global__ __launch_bounds__(kThreads,
     }
   };
 
+  auto next = plan.Fetch(points, stored, work, shape.lane(), 0);
   for (int first = 0; first < total; first += shape.lanes()) {
     int turn = first + shape.lane();
     const int number = plan.entries.Take(turn), query = plan.Query(work, turn);
-    const bool exists = turn < plan.turns && query < points.queries;
-    const auto point = exists ? stored.At(query, work.head, number) : Point<A>::Void();
+    const bool exists = next.number >= 0;
+    const Point<A> point = stored.Decode(next);
+    if (first + shape.lanes() < total) next = plan.Fetch(points, stored, work, first + shape.lanes() + shape.lane(), 0);
     A x = 0, y = 0, factor = 0;
     for (int square = 0; square < points.sampler.squares(); ++square) {
       const Placed<A> placed = point.Place(points, square);
@@ -97,7 +101,10 @@ __global__ __launch_bounds__(kThreads,
 template <typename T, typename C>
 void LaunchGradPoints(CudaStream stream, const GradPointsParams<T>& params, TeamShape<C> shape) {
   const QueryPlan<C> plan(params.points, shape, params.points.per_query);
-  Launch(stream, plan.grid, GradPointsKernel<C>, params, plan);
+  if constexpr (C::kCount == 8 && !std::is_same_v<T, Float16>) {
+    if (KNOB("GK", 0) == 1) return Launch(stream, plan.grid, GradPointsKernel<C, C::kPacks == 2 ? 2 : 3>, params, plan);
+  }
+  Launch(stream, plan.grid, GradPointsKernel<C, C::kCount == 8 && C::kPacks == 2 ? 3 : kBlocks<T>>, params, plan);
 }
 
 }  // namespace

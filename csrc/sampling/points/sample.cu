@@ -8,8 +8,8 @@
 namespace jo::points {
 namespace {
 
-template <typename C, typename T = typename C::Element>
-__global__ __launch_bounds__(kThreads) void SampleKernel(const __grid_constant__ SampleParams<T> params,
+template <typename C, int kTogether, int kResident, typename T = typename C::Element>
+__global__ __launch_bounds__(kThreads, ResidentBlocks(kThreads, kResident)) void SampleKernel(const __grid_constant__ SampleParams<T> params,
                                                          const __grid_constant__ QueryPlan<C> plan) {
   using A = Wide<T>;
   __shared__ TapWeights<A> all_weights[kThreads];
@@ -20,11 +20,12 @@ __global__ __launch_bounds__(kThreads) void SampleKernel(const __grid_constant__
   const PointReader<A> stored(points, work.item);
   const int total = plan.entries_of_team(), square_bits = points.sampler.squares() / 2;
 
-  const auto place = [&](int entry) {
-    const int own = plan.entries.Take(entry), query = plan.Query(work, entry);
-    const bool exists = entry < plan.turns && query < points.queries;
-    const auto point = exists ? stored.At(query, work.head, own >> square_bits) : Point<A>::Void();
-    const Placed<A> placed = point.Place(points, own & (points.sampler.squares() - 1));
+  typename PointReader<A>::Fetched next;
+  const auto fetch = [&](int first) { next = plan.Fetch(points, stored, work, first + shape.lane(), square_bits); };
+  const auto place = [&](int first) {
+    const Point<A> point = stored.Decode(next);
+    if (first + shape.lanes() < total) fetch(first + shape.lanes());
+    const Placed<A> placed = point.Place(points, (first + shape.lane()) & (points.sampler.squares() - 1));
     if (!kIsAlone<C>) __syncwarp();
     all_weights[shape.Slot(shape.lane())] = placed.weights();
     all_pixels[shape.Slot(shape.lane())] = placed.pixels;
@@ -38,21 +39,30 @@ __global__ __launch_bounds__(kThreads) void SampleKernel(const __grid_constant__
     const typename C::Reader reader(channels, map, points.map().strides());
     A sums[C::kCount] = {};
     int query = work.first_query, left = plan.entries.value();
+    const bool places = slice == 0 || total > shape.lanes();
+    if (places) fetch(0);
     for (int first = 0; first < total; first += shape.lanes()) {
-      if (slice == 0 || total > shape.lanes()) place(first + shape.lane());
-      for (int lane = 0; lane < Min(shape.lanes(), total - first); ++lane) {
-        const TapWeights<A> weights = all_weights[shape.Slot(lane)];
-        typename C::Values values[4];
-        LoadTaps<C>(reader, all_pixels[shape.Slot(lane)], values);
+      if (places) place(first);
+      const int count = Min(shape.lanes(), total - first);
+#pragma unroll 1
+      for (int lane = 0; lane < count; lane += kTogether) {
+        typename C::Values values[kTogether][4];
 #pragma unroll
-        for (int tap = 0; tap < 4; ++tap) {
-          AddIfKept(values[tap], weights.values[tap], sums);
+        for (int i = 0; i < kTogether; ++i) {
+          LoadTaps<C>(reader, all_pixels[shape.Slot(i ? Min(lane + i, count - 1) : lane)], values[i]);
         }
-        if (--left > 0) continue;
-        if (query < points.queries) channels.Store(sums, samples, query, points.samples().strides());
-        query += shape.teams(), left = plan.entries.value();
 #pragma unroll
-        for (A& sum : sums) sum = 0;
+        for (int i = 0; i < kTogether; ++i) {
+          const bool real = i == 0 || lane + i < count;
+          const TapWeights<A> weights = all_weights[shape.Slot(real ? lane + i : lane)];
+#pragma unroll
+          for (int tap = 0; tap < 4; ++tap) AddIfKept(values[i][tap], real ? weights.values[tap] : -A(0), sums);
+          if (!real || --left > 0) continue;
+          if (query < points.queries) channels.Store(sums, samples, query, points.samples().strides());
+          query += shape.teams(), left = plan.entries.value();
+#pragma unroll
+          for (A& sum : sums) sum = 0;
+        }
       }
     }
   }
@@ -61,7 +71,14 @@ __global__ __launch_bounds__(kThreads) void SampleKernel(const __grid_constant__
 template <typename T, typename C>
 void LaunchSample(CudaStream stream, const SampleParams<T>& params, TeamShape<C> shape) {
   const QueryPlan<C> plan(params.points, shape, params.points.per_query * params.points.sampler.squares());
-  Launch(stream, plan.grid, SampleKernel<C>, params, plan);
+  if constexpr (C::kWidth > 1 && sizeof(T) < 8 && sizeof(T) > 1 && !std::is_same_v<T, Float16>) {
+    if (KNOB("SK", 0) == 1) return Launch(stream, plan.grid, SampleKernel<C, 2, C::kPacks == 2 ? 2 : 3>, params, plan);
+    if (KNOB("SK", 0) == 2) return Launch(stream, plan.grid, SampleKernel<C, 1, C::kPacks == 2 ? 3 : 5>, params, plan);
+    if constexpr (C::kCount == 4) {
+      if (KNOB("SK", 0) == 3) return Launch(stream, plan.grid, SampleKernel<C, 2, 4>, params, plan);
+    }
+  }
+  Launch(stream, plan.grid, SampleKernel<C, 1, sizeof(T) == 8 ? 2 : C::kWidth == 1 ? 5 : 4>, params, plan);
 }
 
 }  // namespace

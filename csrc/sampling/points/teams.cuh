@@ -8,7 +8,6 @@
 
 namespace jo::points {
 
-// None of these has been tuned on a GPU yet.
 inline constexpr int kThreads = 256;
 inline constexpr int kMostTurns = 8;            // queries that a team takes one after another
 inline constexpr int kEnoughThreads = 1 << 21;  // several waves on a large GPU
@@ -25,6 +24,8 @@ using Packed = Channels<T, 16 / sizeof(T), 16 / sizeof(T)>;
 template <typename T>
 using Single = Channels<T, 1, 1>;
 template <typename T>
+using Loose = Channels<T, 2, 1>;
+template <typename T>
 using Alone = Channels<T, 3, 1>;
 
 template <typename C>
@@ -34,8 +35,9 @@ inline constexpr bool kIsAlone = std::is_same_v<C, Alone<typename C::Element>>;
 template <typename C>
 class TeamShape {
  public:
-  explicit TeamShape(int channels) {
-    while (!kIsAlone<C> && 1 << shift_ < LanesFor<C>(channels)) ++shift_;
+  explicit TeamShape(int channels, int least_lanes = 1) {
+    while (!kIsAlone<C> && 1 << shift_ < Max(LanesFor<C>(channels), least_lanes)) ++shift_;
+    swaps_ = KNOB("SWAP", 1) && shift_ == 2;
     slices_ = CeilDiv(channels, lanes() * C::kCount);
   }
 
@@ -46,7 +48,11 @@ class TeamShape {
 
   __device__ int lane() const { return threadIdx.x & (lanes() - 1); }
   __device__ int team() const { return threadIdx.x >> shift(); }
-  __device__ C Slice(int slice, int channels) const { return C(slice, lane(), lanes(), channels); }
+  __device__ C Slice(int slice, int channels) const {
+    C own(slice, lane(), lanes(), channels);
+    if (C::kPacks == 2 && C::kWidth > 1 && swaps_ && team() % 2) own.SwapPacks();
+    return own;
+  }
 
   // The place in shared memory of what a lane of this team holds. A warp's teams read neighbouring places at once.
   __device__ int Slot(int lane) const {
@@ -55,20 +61,28 @@ class TeamShape {
 
  private:
   int shift_ = 0, slices_;
+  bool swaps_;
 };
 
 // Calls `launch` with the TeamShape that suits these arrays.
 template <typename T, typename F>
-void WithTeamShape(const Points<Wide<T>>& points, const T* a, const Sampled<T>* b, const F& launch) {
+void WithTeamShape(const Points<Wide<T>>& points, const T* a, const Sampled<T>* b, const F& launch, int least_lanes = 1) {
   const Planes head = {1, 1, 1, points.channels, points.channels_first};
   if constexpr (sizeof(T) == 1) {  // four bytes, which become a pack of floats
     const bool whole = head.IsPacked(b) && Pack<T, 4>::IsAligned(a);
     if (whole) return launch(TeamShape<Channels<T, 4, 4>>(points.channels));
   } else if (head.IsPacked(a) && head.IsPacked(b)) {
-    return launch(TeamShape<Packed<T>>(points.channels));
+    if constexpr (std::is_same_v<T, float>) {
+      if (KNOB("WIDE", 1) && points.channels >= 32) return launch(TeamShape<PackedChannels<T>>(points.channels, least_lanes));
+    }
+    return launch(TeamShape<Packed<T>>(points.channels, least_lanes));
   }
   if (points.channels_first || points.channels <= Alone<T>::kCount) return launch(TeamShape<Alone<T>>(points.channels));
-  launch(TeamShape<Single<T>>(points.channels));
+  if constexpr (std::is_same_v<T, float>) {
+    if (KNOB("LOOSE", 2) == 2) return launch(TeamShape<Loose<T>>(points.channels, least_lanes));
+    if (KNOB("LOOSE", 2) == 4) return launch(TeamShape<Channels<T, 4, 1>>(points.channels, least_lanes));
+  }
+  launch(TeamShape<Single<T>>(points.channels, least_lanes));
 }
 
 template <typename T>
@@ -110,8 +124,6 @@ struct Point {
   A u, v, factor;
   int level;
 
-  __device__ static Point Void() { return {A(NAN), A(NAN), 0, 0}; }
-
   __device__ Placed<A> Place(const Points<A>& points, int number) const {
     const Sampler<A>& sampler = points.sampler;
     const Level& on = points.levels[level];
@@ -137,12 +149,23 @@ class PointReader {
         coordinates_(points.coordinates[item]),
         weights_(points.weighted() ? points.weights[item] : points.weights.whole) {}
 
-  __device__ Point<A> At(int query, int head, int number) const {
+  // A point whose loads may still be under way. Without a number, it is void.
+  struct Fetched {
+    typename Floats<A>::Raw u = 0, v = 0, factor = 0;
+    int number = -1;
+  };
+
+  __device__ Fetched Fetch(int query, int head, int number) const {
     const unsigned index = (query * points_.heads + head) * points_.per_query + number;
-    Point<A> point = {0, 0, points_.weighted() ? weights_[index] : A(1), 0};
-    coordinates_.Visit(
-        [&](const auto* from) { point.u = Widen(from[2 * index]), point.v = Widen(from[2 * index + 1]); });
-    while (number >= points_.levels[point.level].end_point) ++point.level;
+    const int64_t first = int64_t{2} * index;
+    return {coordinates_.Fetch(first), coordinates_.Fetch(first + 1), points_.weighted() ? weights_.Fetch(index) : 0,
+            number};
+  }
+
+  __device__ Point<A> Decode(const Fetched& fetched) const {
+    Point<A> point = {fetched.number < 0 ? A(NAN) : coordinates_.Decode(fetched.u), coordinates_.Decode(fetched.v),
+                      points_.weighted() ? weights_.Decode(fetched.factor) : A(1), 0};
+    while (fetched.number >= points_.levels[point.level].end_point) ++point.level;
     return point;
   }
 
@@ -168,9 +191,15 @@ __device__ void AddScaled(const Values& values, A weight, A (&sums)[kCount]) {
 template <typename A, int kCount, typename Values>
 __device__ void AddIfKept(const Values& values, A weight, A (&sums)[kCount]) {
   if constexpr (kCount > 4) {
-    const uint32_t mask = IsKept(weight) ? ~0u : 0;
-    const uint4 words = BitCast<uint4>(values);
-    AddScaled(BitCast<Values>(uint4{words.x & mask, words.y & mask, words.z & mask, words.w & mask}), weight, sums);
+    static_assert(kCount == 8);
+    asm("{ .reg .pred p; setp.ne.b32 p, %9, 0x80000000;"
+        "@p fma.rn.f32 %0, %8, %10, %0; @p fma.rn.f32 %1, %8, %11, %1; @p fma.rn.f32 %2, %8, %12, %2;"
+        "@p fma.rn.f32 %3, %8, %13, %3; @p fma.rn.f32 %4, %8, %14, %4; @p fma.rn.f32 %5, %8, %15, %5;"
+        "@p fma.rn.f32 %6, %8, %16, %6; @p fma.rn.f32 %7, %8, %17, %7; }"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]), "+f"(sums[4]), "+f"(sums[5]), "+f"(sums[6]),
+          "+f"(sums[7])
+        : "f"(weight), "r"(BitCast<uint32_t>(weight)), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]),
+          "f"(values[4]), "f"(values[5]), "f"(values[6]), "f"(values[7]));
   } else if (IsKept(weight)) {
     AddScaled(values, weight, sums);
   }
@@ -193,7 +222,7 @@ struct QueryPlan {
   template <typename A>
   static int CountTurns(const Points<A>& points, TeamShape<C> shape, int entries_of_query) {
     const int64_t threads = int64_t{points.batch} * points.queries * points.heads * shape.lanes();
-    const int64_t wanted = Max<int64_t>(shape.lanes() / entries_of_query, threads / kEnoughThreads);
+    const int64_t wanted = Max<int64_t>(shape.lanes() / entries_of_query, threads / (KNOB("ENOUGH", 2048) << 10));
     return Clamp<int64_t>(wanted, 1, Clamp(points.queries / shape.teams(), 1, kMostTurns));
   }
 
@@ -208,6 +237,17 @@ struct QueryPlan {
   }
 
   __device__ int Query(const Work& work, int turn) const { return work.first_query + turn * shape.teams(); }
+
+  // Starts to load the point of one of a team's entries, of which each point has 2^`shift`.
+  template <typename A>
+  __device__ auto Fetch(const Points<A>& points, const PointReader<A>& stored, const Work& work, int entry,
+                        int shift) const {
+    const int own = entries.Take(entry), query = Query(work, entry);
+    typename PointReader<A>::Fetched fetched;
+    if (entry < turns && query < points.queries) fetched = stored.Fetch(query, work.head, own >> shift);
+    return fetched;
+  }
+
   __device__ int entries_of_team() const { return turns * entries.value(); }
 
   TeamShape<C> shape;

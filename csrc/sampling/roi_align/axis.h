@@ -34,8 +34,16 @@ class RoiAxis {
 
   JO_HOST_DEVICE int size() const { return size_; }
 
-  // No bin has more taps. The 4 is two end pixels, plus rounding at coordinates up to 2^20.
-  JO_HOST_DEVICE int MaxTaps() const { return Min(Min(2 * samples_, static_cast<int>(std::fabs(bin_)) + 4), size_); }
+  // No bin's taps span more pixels. The 4 is two end pixels, plus rounding at coordinates up to 2^20.
+  JO_HOST_DEVICE int MaxSpan() const { return Min(static_cast<int>(std::fabs(bin_)) + 4, size_); }
+  JO_HOST_DEVICE int MaxTaps() const { return Min(2 * samples_, MaxSpan()); }
+
+  // A bin gives no weight to other pixels. The axis must have samples.
+  JO_HOST_DEVICE Range Span(int bin) const {
+    const A head = Edge(bin) + Offset(0), tail = Edge(bin) + Offset(samples_ - 1);
+    const auto pixel = [&](A x) { return Sample<A>::At(x, size_, 1).pixel; };
+    return {pixel(Min(head, tail)), Min(pixel(Max(head, tail)) + 2, size_)};
+  }
 
   // Calls `visit(pixel, weight)` for the taps of a bin: the pixels with a weight other than 0, rising.
   template <typename F>
@@ -55,6 +63,35 @@ class RoiAxis {
     });
     emit(open.pixel, open.near);
     emit(open.pixel + 1, open.far);
+  }
+
+  // A tap's weight, and the derivatives of that for the region's two edges.
+  struct Slopes {
+    A weight, low, high;
+  };
+
+  // Calls `visit(pixel, slopes)` for the pixels of a bin's points, rising. The axis must not be differentiated.
+  template <typename F>
+  JO_HOST_DEVICE void ForEachSlope(int bin, F visit) const {
+    int pixel = -2;
+    Slopes near = {}, far = {};
+    const auto emit = [&](int at, const Slopes& slopes) {
+      if (slopes.weight != 0 || slopes.low != 0 || slopes.high != 0) visit(at, slopes);
+    };
+    ForEachPoint(bin, {0, size_}, [&](A x, A bins_before) {
+      const Sample<A> sample = Sample<A>::At(x, size_, share_);
+      if (sample.pixel != pixel) {
+        const bool next = sample.pixel == pixel + 1;
+        emit(pixel, near);
+        if (!next) emit(pixel + 1, far);
+        pixel = sample.pixel, near = next ? far : Slopes{}, far = {};
+      }
+      const A both = Sample<A>::Moving(x, size_, share_).far, high = widened_ ? A(0) : both * (bins_before / bins_);
+      near = {near.weight + sample.near, near.low - (both - high), near.high - high};
+      far = {far.weight + sample.far, far.low + (both - high), far.high + high};
+    });
+    emit(pixel, near);
+    emit(pixel + 1, far);
   }
 
   // The weights in a bin of the `kCount` pixels from `first` on.
@@ -101,9 +138,10 @@ class RoiAxis {
     return {begin, FirstTrue(begin, count, [&](int i) { return sign * head(i) > leave; })};
   }
 
-  // Visits a bin's points near `pixels`, by rising position. A huge region costs only what lands there.
+  // Calls `visit(x, bins before it)` for a bin's points near `pixels`, by rising position. A huge region costs only what
+  // lands there.
   template <typename F>
-  JO_HOST_DEVICE void ForEachSample(int bin, Range pixels, F visit) const {
+  JO_HOST_DEVICE void ForEachPoint(int bin, Range pixels, F visit) const {
     constexpr int kFewSamples = 12;  // testing each of these is cheaper than bisecting
     const A edge = Edge(bin);
     const auto position = [&](int k) { return edge + Offset(k); };
@@ -112,12 +150,19 @@ class RoiAxis {
       const int k = bin_ < 0 ? run.end - 1 - i : run.begin + i;
       const A x = position(k);
       if (x < Low(pixels) || x > High(pixels)) continue;
+      visit(x, bin + (k + A(0.5)) * share_);
+    }
+  }
+
+  template <typename F>
+  JO_HOST_DEVICE void ForEachSample(int bin, Range pixels, F visit) const {
+    ForEachPoint(bin, pixels, [&](A x, A bins_before) {
       if (differentiated_) {
-        visit(Sample<A>::Moving(x, size_, (start_rate_ + (bin + (k + A(0.5)) * share_) * bin_rate_) * share_));
+        visit(Sample<A>::Moving(x, size_, (start_rate_ + bins_before * bin_rate_) * share_));
       } else {
         visit(Sample<A>::At(x, size_, share_));
       }
-    }
+    });
   }
 
   A start_, bin_, share_, start_rate_, bin_rate_;

@@ -139,15 +139,17 @@ template <typename T>
 void RoiAlignGradRois(const CpuThreads& threads, const RoiGradRoisParams<T>& params) {
   using A = Wide<T>;
   const Planes& pooled = params.geometry.pooled;
-  const int64_t edges = int64_t{2} * params.geometry.batch * pooled.count, stride = pooled.channel_stride();
+  const int64_t edges = int64_t{4} * params.geometry.batch * pooled.count, stride = pooled.channel_stride();
   const std::vector<int64_t> order = OrderByPlace(params.geometry);
   threads.ParallelFor(edges, pooled.height * CostOfRow(pooled), [&](int64_t begin, int64_t end) {
     Pooler<T> pooler;
     for (int64_t n = begin; n < end; ++n) {
-      const int64_t index = 2 * order[n / 2] + n % 2;
+      const Axis axis = n % 4 < 2 ? Axis::kX : Axis::kY;
+      if (!params.gradients(axis)) continue;
+      const int64_t index = 2 * order[n / 4] + n % 2;
       const int item = index / 2 / pooled.count, roi = index / 2 % pooled.count;
       RoiRegion<A> region = params.geometry.RegionOf(item, roi);
-      region.Differentiate(params.axis, index % 2 == 0, index % 2 == 1);
+      region.Differentiate(axis, index % 2 == 0, index % 2 == 1);
       const T* const cotangent = params.pooled[item] + pooled.Offset(roi);
       const int64_t step = pooled.pixel_stride();
       alignas(64) A totals[kLargestBlock] = {};
@@ -159,7 +161,7 @@ void RoiAlignGradRois(const CpuThreads& threads, const RoiGradRoisParams<T>& par
 #pragma omp simd
                    for (int i = 0; i < kSize; ++i) totals[i] += Weigh(sums[i], values[i]);
                  });
-      params.gradients[index] = SumByHalves<kLargestBlock>(totals);
+      params.gradients(axis)[index] = SumByHalves<kLargestBlock>(totals);
     }
   });
 }

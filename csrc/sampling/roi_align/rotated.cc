@@ -156,13 +156,16 @@ void RoiAlignGradRois(const CpuThreads& threads, const RotatedGradRoisParams<T>&
   const auto& geometry = params.geometry;
   const Planes& pooled = geometry.pooled;
   const double cost = 100 + pooled.pixels() * (100.0 + 2 * pooled.channels);
-  threads.ParallelFor(int64_t{geometry.batch} * pooled.count, cost, [&](int64_t begin, int64_t end) {
+  threads.ParallelFor(int64_t{2} * geometry.batch * pooled.count, cost, [&](int64_t begin, int64_t end) {
     std::vector<A> samples(pooled.channels), cotangent(pooled.channels);
     TapList<A> list;
-    for (int64_t number = begin; number < end; ++number) {
+    for (int64_t task = begin; task < end; ++task) {
+      const Axis axis = task % 2 ? Axis::kY : Axis::kX;
+      if (!params.gradients(axis)) continue;
+      const int64_t number = task / 2;
       const int item = number / pooled.count, roi = number % pooled.count;
       RotatedRegion<A> region = RegionOf(geometry, item, roi);
-      region.Differentiate(params.axis);
+      region.Differentiate(axis);
       const T* image = params.maps.Image(geometry, item, region.level, region.image);
       A totals[3] = {};
       for (int bin = 0; bin < pooled.pixels(); ++bin) {
@@ -176,7 +179,7 @@ void RoiAlignGradRois(const CpuThreads& threads, const RotatedGradRoisParams<T>&
           totals[0] += dot, totals[1] += dot * region.across.Fraction(q), totals[2] += dot * region.down.Fraction(p);
         });
       }
-      std::copy_n(totals, 3, params.gradients + 3 * number);
+      std::copy_n(totals, 3, params.gradients(axis) + 3 * number);
     }
   });
 }

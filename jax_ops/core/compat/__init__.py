@@ -14,7 +14,9 @@ from jax_ops.core.compat.lowering import (
 )
 from jax_ops.core.compat.tracing import (
     at_top_level,
+    cached_by_context,
     drop_unused_extras,
+    is_eager,
     jit_is_disabled,
     mapped_axes,
     new_primitive,
@@ -29,9 +31,11 @@ from jax_ops.core.compat.tracing import (
 __all__ = [
     "at_top_level",
     "automatic_devices",
+    "cached_by_context",
     "can_call_back",
     "drop_unused_extras",
     "dtype_of",
+    "is_eager",
     "is_exporting",
     "jit_is_disabled",
     "lower_custom_partitioning",

@@ -1,12 +1,12 @@
 """JAX's private names for primitives, array types and the context of a trace."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import jax
-from jax._src import config, core, dispatch, mesh, sharding_impls
+from jax._src import config, core, dispatch, mesh, sharding_impls, util
 from jax._src.core import Primitive  # the public `jax.extend` takes 30 ms to import
 from jax._src.interpreters import partial_eval
 from jax._src.lax import lax
@@ -63,6 +63,17 @@ def weak_if(weak: bool, x: jax.Array) -> jax.Array:
 def mapped_axes() -> list[Any]:
     """The axis names that `shard_map` and `vmap` have bound around the caller."""
     return list(core.get_axis_env().axis_sizes)
+
+
+def cached_by_context(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A cache that tells JAX's settings apart, such as the default device, and that `jax.clear_caches` empties."""
+    cached: Callable[..., Any] = util.cache(max_size=256)(function)
+    return cached
+
+
+def is_eager() -> bool:
+    """Whether the caller is outside every transformation."""
+    return bool(core.trace_state_clean())
 
 
 def jit_is_disabled() -> bool:

@@ -1,7 +1,7 @@
 """Overlap between boxes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike
 
+from jax_ops.core import compat
 from jax_ops.core.batch_shape import BatchShape
 from jax_ops.core.checks import Checks
 from jax_ops.core.jit import jit
@@ -187,6 +188,50 @@ def _all_pairs(a: Array, b: Array, *, kind: str, pixel_offset: bool, rotated: bo
     return [overlap(a, b) if rotated else overlap(as_the_kernel_sees(a), as_the_kernel_sees(b))]
 
 
+def _vjp(cotangents: Sequence[Array], boxes: Sequence[Array], wanted: Sequence[Any], **options: Any) -> list[Array]:
+    """Rotated boxes have no kernel for it."""
+    gradient = _gradient_by_formula if options["rotated"] else _gradient_op
+    return [gradient(*boxes, *cotangents, for_a=i == 0, **options)[0] for i, x in enumerate(wanted) if x is not None]
+
+
+def _gradient_by_formula(a: Array, b: Array, cotangent: Array, *, for_a: bool, **options: Any) -> list[Array]:
+    """For each batch item, even where the boxes are shared."""
+    batch = jnp.broadcast_shapes(*(x.shape[:-2] for x in (a, b, cotangent)))
+    a, b, cotangent = (_spread(x, batch, cotangent) for x in compat.vary_alike([a, b, cotangent]))
+    _, pull_back = jax.vjp(lambda x: _all_pairs(*((x, b) if for_a else (a, x)), **options)[0], a if for_a else b)
+    return list(pull_back(cotangent))
+
+
+def _spread(x: Array, batch: tuple[int, ...], like: Array) -> Array:
+    sharding = jax.typeof(like).sharding
+    explicit = sharding.update(spec=sharding.spec[: len(batch)]) if any(sharding.spec) else None
+    return jnp.broadcast_to(x, (*batch, *x.shape[-2:]), out_sharding=explicit)
+
+
+def _lower_gradient(
+    call: Callable[..., Sequence[Array]], a: Array, b: Array, cotangent: Array, *, for_a: bool, kind: str, **options: Any
+) -> list[Array]:
+    """The kernel sums parts of the other set apart. They take at most 2 MB in float32, unless there is only one."""
+    own, others = (x.shape[-2] for x in ((a, b) if for_a else (b, a)))
+    parts = max(min(others // 512, 2**17 // max(own, 1)), 1) if isinstance(own * others, int) and own else 1
+    attributes = {"for_a": for_a, "kind": KINDS.index(kind), "pixel_offset": options["pixel_offset"]}
+    (sums,) = call(a, b, cotangent, jax_ops_cores=[ShapeDtypeStruct((parts, own, 4), a.dtype)], **attributes)
+    return [sums.sum(-3)]
+
+
+def _transpose_gradient(cotangents: Sequence[Array], operands: Sequence[Any], *, for_a: bool, **options: Any) -> Any:
+    return differentiate(_all_pairs)(operands[:2], [*cotangents, None] if for_a else [None, *cotangents], **options)
+
+
+_gradient_op = Op(
+    "box_iou_grad",
+    core_ranks=(2, 2, 2),
+    out_shapes=lambda a, b, _, *, for_a, **__: [a if for_a else b],
+    lower=_lower_gradient,
+    plain=_gradient_by_formula,
+    jvp=differentiate(_gradient_by_formula),
+    transpose=_transpose_gradient,
+)
 _box_iou_op = Op(
     "box_iou",
     core_ranks=(2, 2),
@@ -194,4 +239,5 @@ _box_iou_op = Op(
     lower=lambda call, a, b, platform, kind, **options: call(a, b, kind=KINDS.index(kind), **options),
     plain=plain.box_iou,
     jvp=differentiate(_all_pairs),
+    vjp=_vjp,
 )

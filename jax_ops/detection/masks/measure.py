@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jax_ops.core.batch_shape import BatchShape
 from jax_ops.core.checks import Checks
@@ -58,16 +58,14 @@ def _mask_iou(a: Array, b: Array, *, kind: str, all_pairs: bool) -> Array:
 
 
 def _shared_pixels(a: Array, b: Array) -> Array:
-    """For each pair of flat masks. A GPU multiplies int8 on its tensor cores, but a CPU is faster in float32."""
+    """For each pair of flat masks. A GPU multiplies bfloat16 on its tensor cores, but a CPU is faster in float32."""
+    if not isinstance(a.shape[-1], int) or a.shape[-1] > 2**24:  # float32 could not count them
+        return (a[..., :, None, :] & b[..., None, :, :]).sum(-1, np.int32)
 
-    def in_int8() -> Array:
-        return jnp.matmul(a.astype(np.int8), b.astype(np.int8).mT, preferred_element_type=np.int32)
+    def product(dtype: DTypeLike) -> Array:
+        return jnp.matmul(a.astype(dtype), b.astype(dtype).mT, preferred_element_type=np.float32).astype(np.int32)
 
-    def in_float32() -> Array:
-        return jnp.matmul(a.astype(np.float32), b.astype(np.float32).mT, precision="highest").astype(np.int32)
-
-    float32_is_exact = isinstance(a.shape[-1], int) and a.shape[-1] <= 2**24
-    return lax.platform_dependent(cpu=in_float32, default=in_int8) if float32_is_exact else in_int8()
+    return lax.platform_dependent(cpu=lambda: product(np.float32), default=lambda: product(jnp.bfloat16))
 
 
 def masks_to_boxes(masks: ArrayLike, *, pixel_offset: bool = False) -> Array:

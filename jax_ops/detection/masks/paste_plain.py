@@ -62,7 +62,10 @@ def _resize(maps: Array, rows: _Samples, columns: _Samples) -> Array:
     def along(axis: int, values: Array, samples: _Samples) -> Array:
         covered, near, far = (jnp.expand_dims(x, 1 - axis) for x in (samples.covered, samples.near, samples.far))
         cells = samples.cell, samples.cell + (samples.far != 0)
-        first, second = (jnp.take(values, cell, axis, mode="clip") for cell in cells)
+        lines = jnp.moveaxis(values, axis, 0).at
+        first, second = (
+            jnp.moveaxis(lines[cell].get(mode="promise_in_bounds", wrap_negative_indices=False), 0, axis) for cell in cells
+        )
         blend = multiply(near, first) + multiply(far, jnp.where(far != 0, second, 0))
         return jnp.where(covered, blend, jnp.nan)
 

@@ -131,7 +131,7 @@ _soft_nms_op = Op(
     core_ranks=(2, 1, 0, 0, 0, 1, 1),
     out_shapes=lambda *cores, max_output, **_: detections.result_shapes(cores[2].dtype, max_output),
     # `SoftNmsParams` in csrc/detection/nms/soft_nms.h divides this up.
-    workspace=lambda *cores, **_: (5 * cores[2].dtype.itemsize + 8) * cores[0].shape[0] + 32,
+    workspace=lambda *cores, **_: (5 * cores[2].dtype.itemsize + 12) * (cores[0].shape[0] + 3) + 32,
     lower=leaving_out("max_output"),
     plain=for_each_item(soft_plain.soft_nms),
 )

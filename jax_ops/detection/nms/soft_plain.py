@@ -10,6 +10,7 @@ from jax_ops.detection.boxes.normal import positive_normal
 from jax_ops.detection.nms import rank
 
 _STEPS = 16  # between tests of whether any candidate is left, for each of which a GPU waits on the host
+_UNROLL = 4
 
 _State = tuple[Array, Array, Array, Array]  # the next row, the current scores, and the kept scores and indices
 
@@ -31,6 +32,7 @@ def soft_nms(
     # One more box, which takes no part, stands in for the padding.
     boxes, scores = jnp.pad(boxes.astype(dtype), ((0, 1), (0, 0))), jnp.pad(scores.astype(dtype), (0, 1))
     classes = jnp.zeros(scores.shape, np.int32) if labels is None else jnp.pad(labels, (0, 1))
+    rows = jnp.arange(max_output, dtype=np.int32)  # the last steps may run past them
     corners, places = plain.corners(boxes), jnp.arange(scores.shape[0], dtype=np.int32)
 
     def unless_dropped(scores: Array) -> Array:
@@ -38,7 +40,7 @@ def soft_nms(
 
     def step(_: Array, state: _State) -> _State:
         row, scores, kept_scores, indices = state
-        best = lax.argmax(scores, 0, np.int32)
+        top, best = lax.reduce((scores, places), (jnp.zeros((), dtype), jnp.int32(2**31 - 1)), _better, [0])
         iou = plain.iou(plain.corners(rank.take(boxes, best)), corners, int(pixel_offset))
         factor = _bell(iou, sigma) if gaussian else 1 - iou
         decays = rank.above(rank.keys_of(iou), iou_threshold) != rank.dropped(to_bits(iou))
@@ -47,18 +49,17 @@ def soft_nms(
         return (
             row + 1,
             jnp.where(places == best, 0, jnp.where(decays, unless_dropped(scores * factor), scores)),
-            kept_scores.at[row].set(rank.take(scores, best)),
-            indices.at[row].set(best),
+            jnp.where(rows == row, top, kept_scores),
+            jnp.where(rows == row, best, indices),
         )
 
     scores = unless_dropped(scores if valid is None else jnp.where(jnp.pad(valid, (0, 1)), scores, 0))
-    rows = max_output + _STEPS  # the last steps may run past the end
     end = lax.while_loop(
         lambda state: (state[0] < max_output) & (state[1] > 0).any(),
-        lambda state: lax.fori_loop(0, _STEPS, step, state),
-        (jnp.int32(0), scores, jnp.zeros(rows, dtype), jnp.zeros(rows, np.int32)),
+        lambda state: lax.fori_loop(0, _STEPS, step, state, unroll=_UNROLL),
+        (jnp.int32(0), scores, jnp.zeros(max_output, dtype), jnp.zeros(max_output, np.int32)),
     )
-    kept_scores, indices = (x[:max_output] for x in end[2:])
+    kept_scores, indices = end[2:]
     real = kept_scores > 0
     return [
         rank.take(boxes, jnp.where(real, indices, places[-1])),
@@ -67,6 +68,12 @@ def soft_nms(
         jnp.where(real, indices, -1),
         real.sum(dtype=np.int32),
     ]
+
+
+def _better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Of two scores, each with its place."""
+    first = (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
+    return lax.select(first, a[0], b[0]), lax.select(first, a[1], b[1])
 
 
 def _bell(iou: Array, sigma: Array) -> Array:

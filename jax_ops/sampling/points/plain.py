@@ -1,6 +1,7 @@
-"""The three kernels of csrc/sampling/points/ in plain JAX: one gather or scatter over all of a point's taps."""
+"""The three kernels of csrc/sampling/points/ in plain JAX: each tap is a gather of its own, which XLA fuses."""
 
-from functools import partial
+from collections.abc import Iterable
+from functools import partial, reduce
 from typing import NamedTuple
 
 import jax
@@ -15,6 +16,7 @@ from jax_ops.sampling.taps import sampled_dtype
 
 _HUGE = 1e30  # finite after scaling
 _FARTHEST_REFLECTED = 2**20
+_FEW_CHANNELS = 4
 
 # Each tap's weight as a polynomial in x - floor(x), highest power first, by the polynomial's degree.
 _BASES: dict[int, list[list[float]]] = {
@@ -24,9 +26,7 @@ _BASES: dict[int, list[list[float]]] = {
 }
 
 
-class _AxisTaps(NamedTuple):
-    """Each field has a last axis for the taps."""
-
+class _AxisTap(NamedTuple):
     pixel: Array
     kept: Array
     weight: Array
@@ -47,8 +47,8 @@ def _pad(x: Array, size: Array, sampler: Sampler) -> tuple[Array, Array]:
     return jnp.clip(x, 0, size - 1), jnp.where((x > 0) & (x < size - 1), direction, 0)
 
 
-def _axis_taps(u: Array, size: Array, order: int, sampler: Sampler) -> _AxisTaps:
-    u, size = u[..., None], size.astype(u.dtype)[..., None]
+def _axis_taps(u: Array, size: Array, order: int, sampler: Sampler) -> list[_AxisTap]:
+    size = size.astype(u.dtype)
     live, x, scale = ~jnp.isnan(u), jnp.clip(u, -_HUGE, _HUGE), jnp.ones_like(size)
     if sampler.coordinates != "pixel":
         signed = sampler.coordinates == "signed"
@@ -62,64 +62,75 @@ def _axis_taps(u: Array, size: Array, order: int, sampler: Sampler) -> _AxisTaps
         x = jnp.clip(x, -4, size + 4)
     x = jnp.where(live, x, 0)
 
-    taps = np.arange(sampler.degree + 1, dtype=u.dtype)
     if sampler.mode == "bicubic":
         whole, rate = jnp.floor(x), scale
-        pixel = _pad(whole + (taps - 1), size, sampler)[0]
+        pixels = [_pad(whole + tap, size, sampler)[0] for tap in (-1, 0, 1, 2)]
     else:
         x, direction = _pad(x, size, sampler)
         whole, rate = jnp.round(x) if sampler.mode == "nearest" else jnp.floor(x), scale * direction
-        pixel = whole + taps
+        pixels = [whole + tap for tap in range(sampler.degree + 1)]
 
-    def derivative(order: int) -> Array:
-        powers = np.array([np.polyder([0] * order + tap, order) for tap in _BASES[sampler.degree]], u.dtype).T
-        total = jnp.zeros_like(pixel)
-        for coefficients in powers:
-            total = total * (x - whole) + coefficients
+    def derivative(basis: list[float], order: int) -> Array:
+        total = jnp.zeros_like(x)
+        for coefficient in np.polyder([0] * order + basis, order).tolist():
+            total = total * (x - whole) + coefficient
         return total * rate**order
 
-    kept = live & (pixel >= 0) & (pixel < size)
-    return _AxisTaps(pixel.astype(np.int32), kept, derivative(order), derivative(order + 1))
+    return [
+        _AxisTap(i.astype(np.int32), live & (i >= 0) & (i < size), derivative(tap, order), derivative(tap, order + 1))
+        for i, tap in zip(pixels, _BASES[sampler.degree], strict=True)
+    ]
 
 
-class _Taps:
-    """The taps of points `[..., K, 2]`, with two more axes for their rows and columns."""
+class _Tap(NamedTuple):
+    """One of the taps of every point."""
 
-    def __init__(self, coordinates: Array, size: tuple[int, int], sampler: Sampler) -> None:
-        if sampler.levels:
-            heights, widths, counts = np.array(sampler.levels, np.int32).T
-            starts = np.cumsum(heights * widths, dtype=np.int32) - heights * widths
-            height, width, start = (jnp.asarray(np.repeat(x, counts)) for x in (heights, widths, starts))
-        else:
-            height, width, start = (jnp.asarray(x, np.int32) for x in (*size, 0))
-        self.x = _axis_taps(coordinates[..., 0], width, sampler.order[0], sampler)
-        self.y = _axis_taps(coordinates[..., 1], height, sampler.order[1], sampler)
-        self.kept = self.y.kept[..., None] & self.x.kept[..., None, :]
-        pixel = (start[..., None] + self.y.pixel * width[..., None])[..., None] + self.x.pixel[..., None, :]
-        self.pixel = jnp.where(self.kept, pixel, size[0] * size[1])  # past the end, so it is filled in or dropped
+    y: _AxisTap
+    x: _AxisTap
+    pixel: Array  # -1 if it is skipped
 
-    def weights(self, factors: Array | None) -> Array:
-        rows = self.y.weight if factors is None else factors.astype(self.y.weight.dtype)[..., None] * self.y.weight
-        return jnp.where(self.kept, rows[..., None] * self.x.weight[..., None, :], 0)
+    def weight(self, factors: Array | None) -> Array:
+        row = self.y.weight if factors is None else factors.astype(self.y.weight.dtype) * self.y.weight
+        return jnp.where(self.pixel >= 0, row * self.x.weight, 0)
+
+
+def _taps(coordinates: Array, size: tuple[int, int], sampler: Sampler) -> list[_Tap]:
+    if sampler.levels:
+        heights, widths, counts = np.array(sampler.levels, np.int32).T
+        starts = np.cumsum(heights * widths, dtype=np.int32) - heights * widths
+        height, width, start = (jnp.asarray(np.repeat(x, counts)) for x in (heights, widths, starts))
+    else:
+        height, width, start = (jnp.asarray(x, np.int32) for x in (*size, 0))
+    across = _axis_taps(coordinates[..., 0], width, sampler.order[0], sampler)
+    down = _axis_taps(coordinates[..., 1], height, sampler.order[1], sampler)
+    return [_Tap(y, x, jnp.where(y.kept & x.kept, start + y.pixel * width + x.pixel, -1)) for y in down for x in across]
 
 
 def _read(features: Array, pixel: Array, sampler: Sampler) -> Array:
-    """`[Q, M, K, rows, columns, D]`, widened, with 0 for a skipped tap."""
+    """`[Q, M, K, D]`, widened, with 0 for a skipped tap."""
     height, width, heads, channels = sampler.map_sizes(features.shape)
     wide = library.computed_in(features.dtype)
     if 0 in features.shape or 0 in pixel.shape:
         return jnp.zeros((*pixel.shape, channels), wide)
     table = jnp.moveaxis(features, (0, 1), (2, 3)) if sampler.channels_first else features
-    head = jnp.arange(heads, dtype=np.int32)[:, None, None, None]
-    table = table.reshape(height * width, heads, channels)
-    return table.at[pixel, head].get(mode="fill", fill_value=0, wrap_negative_indices=False).astype(wide)
+    rows = jnp.maximum(pixel, 0) * heads + jnp.arange(heads, dtype=np.int32)[:, None]
+    table = table.reshape(height * width * heads, channels)
+    values = table.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return jnp.where(pixel[..., None] >= 0, values.astype(wide), 0)
+
+
+def _total(terms: Iterable[Array]) -> Array:
+    return reduce(jnp.add, terms)
 
 
 @for_each_item
 def sample(features: Array, coordinates: Array, weights: Array | None, *, sampler: Sampler) -> list[Array]:
     wide = library.computed_in(features.dtype)
-    taps = _Taps(coordinates.astype(wide), sampler.map_sizes(features.shape)[:2], sampler)
-    samples = (_read(features, taps.pixel, sampler) * taps.weights(weights)[..., None]).sum((2, 3, 4))
+    height, width, _, channels = sampler.map_sizes(features.shape)
+    taps = [(tap.pixel, tap.weight(weights)) for tap in _taps(coordinates.astype(wide), (height, width), sampler)]
+    if not isinstance(channels, int) or channels > _FEW_CHANNELS:
+        taps = jax.lax.optimization_barrier(taps)  # or XLA places each point again for each channel
+    samples = _total(_read(features, pixel, sampler) * weight[..., None] for pixel, weight in taps).sum(2)
     return [(jnp.moveaxis(samples, 0, -1) if sampler.channels_first else samples).astype(sampled_dtype(features.dtype))]
 
 
@@ -128,31 +139,29 @@ def grad_points(
     features: Array, samples: Array, coordinates: Array, weights: Array | None, *, sampler: Sampler, for_weights: bool
 ) -> list[Array]:
     wide = library.computed_in(features.dtype)
-    taps = _Taps(coordinates.astype(wide), sampler.map_sizes(features.shape)[:2], sampler)
-    samples = (jnp.moveaxis(samples, -1, 0) if sampler.channels_first else samples).astype(wide)
-    dots = jnp.where(taps.kept, (_read(features, taps.pixel, sampler) * samples[:, :, None, None, None]).sum(-1), 0)
-
-    def total(across: Array, down: Array) -> Array:
-        return ((dots * across[..., None, :]).sum(-1) * down).sum(-1)
-
-    slopes = jnp.stack([total(taps.x.slope, taps.y.weight), total(taps.x.weight, taps.y.slope)], -1)
+    taps = _taps(coordinates.astype(wide), sampler.map_sizes(features.shape)[:2], sampler)
+    samples = (jnp.moveaxis(samples, -1, 0) if sampler.channels_first else samples).astype(wide)[:, :, None]
+    dots = [(tap, jnp.where(tap.pixel >= 0, (_read(features, tap.pixel, sampler) * samples).sum(-1), 0)) for tap in taps]
+    along_x = _total(dot * tap.x.slope * tap.y.weight for tap, dot in dots)
+    along_y = _total(dot * tap.x.weight * tap.y.slope for tap, dot in dots)
+    slopes = jnp.stack([along_x, along_y], -1)
     if weights is not None:
-        slopes *= jnp.where(taps.kept.any((-2, -1)), weights.astype(wide), 0)[..., None]
-    return [slopes, total(taps.x.weight, taps.y.weight)][: 1 + for_weights]
+        slopes *= jnp.where(reduce(jnp.maximum, (tap.pixel for tap in taps)) >= 0, weights.astype(wide), 0)[..., None]
+    return [slopes, _total(dot * tap.x.weight * tap.y.weight for tap, dot in dots)][: 1 + for_weights]
 
 
 def _scatter(samples: Array, pixel: Array, weights: Array, *, pixels: int) -> Array:
     """The operands may have leading axes, which are summed. It takes one of a query's points at a time, since XLA
     stores the updates, and all at once would be many times as large as the samples."""
     heads, channels = samples.shape[-2:]
-    head = jnp.arange(heads, dtype=np.int32)[:, None, None]
+    head = jnp.arange(heads, dtype=np.int32)[:, None]
 
     def add(total: Array, point: tuple[Array, Array]) -> tuple[Array, None]:
-        updates = point[1][..., None] * samples[..., None, None, :].astype(total.dtype)
+        updates = point[1][..., None] * samples[..., None, :].astype(total.dtype)
         pixel = jnp.broadcast_to(point[0], updates.shape[:-1])
         return total.at[pixel, head].add(updates, mode="drop", wrap_negative_indices=False), None
 
-    points = jnp.moveaxis(pixel, -3, 0), jnp.moveaxis(weights, -3, 0)
+    points = jnp.moveaxis(pixel, -2, 0), jnp.moveaxis(weights, -2, 0)
     return jax.lax.scan(add, jnp.zeros((pixels, heads, channels), weights.dtype), points)[0]
 
 
@@ -167,9 +176,10 @@ def grad_map(
     size: tuple[int, int],
 ) -> list[Array]:
     """Batch items that share a map are added into that one map."""
-    taps = _Taps(coordinates.astype(library.computed_in(samples.dtype)), size, sampler)
+    taps = _taps(coordinates.astype(library.computed_in(samples.dtype)), size, sampler)
+    pixel, shares = jnp.stack([tap.pixel for tap in taps], -1), jnp.stack([tap.weight(weights) for tap in taps], -1)
     shared = summed[0] if summed else ()
     kept = batch_rank - len(shared)
-    operands = (jnp.moveaxis(x, shared, range(kept, batch_rank)) for x in (samples, taps.pixel, taps.weights(weights)))
+    operands = (jnp.moveaxis(x, shared, range(kept, batch_rank)) for x in (samples, pixel, shares))
     maps = jnp.expand_dims(map_batch(partial(_scatter, pixels=size[0] * size[1]), kept, *operands), shared)
     return [maps.reshape(*maps.shape[:-3], *size, *maps.shape[-2:]).astype(samples.dtype), jnp.zeros((), np.int32)]

@@ -6,14 +6,15 @@ import numpy as np
 
 import jax_ops as jo
 from tests.detection.inputs import BOXES, large_sets, two_sets
+from tests.gradients import with_gradients
 from tests.inputs import clustered_boxes, rotated_clusters, spoil
 from tests.op_spec import Case, Large, Limit, OpSpec, WholeNumbers
 
 
 def paths(rng, chosen):
-    for dtype, kind, (n, m) in itertools.product(chosen("float32", "float64"), ["iou", "ciou"], [(600, 3), (35, 300)]):
+    for dtype, kind, (n, m) in itertools.product(chosen("float32", "float64"), ["iou", "ciou"], [(1100, 3), (35, 300)]):
         a, b = (spoil(rng, clustered_boxes(rng, 2, size)).astype(dtype) for size in (n, m))
-        yield (dtype, kind, n, m), jo.box_iou(a, b, kind=kind)
+        yield (dtype, kind, n, m), with_gradients(partial(jo.box_iou, kind=kind))(a, b)
     for dtype, (n, m) in itertools.product(chosen("float32", "float64"), [(600, 3), (35, 300)]):
         a, b = np.split(spoil(rng, rotated_clusters(rng, 2, n + m, per_object=200), 0.02).astype(dtype), [n], 1)
         yield (dtype, "rotated", n, m), jo.box_iou(a, b, rotated=True)

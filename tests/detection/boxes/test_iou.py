@@ -171,3 +171,20 @@ def test_reverse_mode_saves_nothing_per_pair(rng):
 def test_bad_arguments(change, message):
     with pytest.raises(ValueError, match=f"^box_iou: {message}"):
         jo.box_iou(**{"a": np.zeros((2, 3, 4)), "b": np.zeros((2, 3, 4))} | change)
+
+
+@pytest.mark.parametrize("kind", ["iou", "giou", "diou", "ciou", "ioa"])
+@pytest.mark.parametrize(("n", "m", "pixel_offset"), [(1100, 37, False), (9, 1300, True)])
+def test_the_gradient_of_all_pairs_is_the_sum_of_each_pairs(device, rng, kind, n, m, pixel_offset):
+    """Whole corners give many ties, and some boxes are empty or inverted. Row by row, JAX differentiates a formula."""
+    a, b = (f32(rng.integers(0, 12, (size, 4)) + np.int32([0, 0, 5, 5])) for size in (n, m))
+    cotangent, overlap = normal(rng, n, m), partial(jo.box_iou, kind=kind, pixel_offset=pixel_offset)
+    expected = jax.vjp(lambda a, b: overlap(a[:, None], b[None], all_pairs=False), a, b)[1](cotangent)
+    assert_close(jax.vjp(overlap, a, b)[1](cotangent), expected)
+
+
+@pytest.mark.kernels
+def test_the_gradient_of_all_pairs_has_no_scratch_for_pairs(device):
+    boxes, pairs = (jax.ShapeDtypeStruct((10_000, size), np.float32) for size in (4, 10_000))
+    gradient = jax.jit(lambda a, b, cotangent: jax.vjp(partial(jo.box_iou, kind="giou"), a, b)[1](cotangent))
+    assert gradient.lower(boxes, boxes, pairs).compile().memory_analysis().temp_size_in_bytes < 5e6

@@ -10,8 +10,8 @@ from tests.op_spec import Case, Large, Limit, OpSpec, WholeNumbers
 
 
 def cropping(rng, chosen):
-    # No masks, no pixels, one chunk of columns, several, and several with more bins than a warp has lanes.
-    sizes = [(0, (3, 4), 2), (2, (0, 4), 2), (3, (31, 45), (5, 7)), (2, (9, 601), 3), (2, (9, 601), (2, 70))]
+    # No masks, no pixels, one table of weights, bins too large for it, and more bins than a warp has lanes.
+    sizes = [(0, (3, 4), 2), (2, (0, 4), 2), (3, (31, 45), (5, 7)), (2, (75, 1601), 2), (2, (9, 901), (9, 70))]
     for dtype, (count, image, bins) in itertools.product(chosen("bool", "uint8"), sizes):
         masks, rois, matched = cropped(rng, 2, 9, masks=count, image=image)
         rois = spoil(rng, rois, 0.05)

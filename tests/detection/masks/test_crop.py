@@ -13,8 +13,8 @@ from tests.inputs import assert_close, assert_same, f32, spoil
 @pytest.mark.parametrize("options", [{}, {"sampling_ratio": 2, "aligned": False}], ids=["adaptive", "fixed"])
 @pytest.mark.parametrize(
     ("image", "bins"),
-    # One pixel, one chunk of columns, bins that span chunks, and more bins than a warp has lanes.
-    [((1, 1), (1, 1)), ((31, 45), (5, 7)), ((5, 601), (1, 3)), ((5, 601), (2, 70))],
+    # One pixel, one table of weights, bins too wide and too tall for it, and more bins than a warp has lanes.
+    [((1, 1), (1, 1)), ((31, 45), (5, 7)), ((5, 1601), (1, 2)), ((90, 9), (2, 3)), ((5, 901), (9, 70))],
     ids=str,
 )
 def test_matches_the_oracle(device, rng, image, bins, options):

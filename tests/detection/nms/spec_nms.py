@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ops as jo
-from tests.detection.inputs import BOXES, scattered_boxes
+from tests.detection.inputs import BOXES, large_scene, scattered_boxes
 from tests.inputs import clustered_boxes, normal, normal16, rotated_clusters, scalar, spoil
 from tests.op_spec import Case, Large, Limit, OpSpec, WholeNumbers
 
@@ -22,6 +22,7 @@ def paths(rng, chosen):
     yield "16 bits", jo.nms(boxes, scores, 0.5)
     boxes = clustered_boxes(rng, 16_500, per_object=5000, dtype=float)
     yield "the tree of candidates", jo.nms(spoil(rng, scattered_boxes(rng, 7000), 0.01), normal(rng, 7000), 0.2)
+    yield "the GPU's tree", jo.nms(*large_scene(rng, 16_500, np.float32), 0.3)
     yield "two merge passes, and deferred candidates", jo.nms(boxes, normal(rng, 16_500), 0.3, max_output=50)
 
 

@@ -33,7 +33,8 @@ def _grid(rng, dtype, size, channels, count, maps=2, offset=False, **options):
 
 def grids(rng, chosen):
     settings = [
-        {"size": (9, 35), "channels": 3, "count": 300},
+        {"size": (9, 35), "channels": 3, "count": 2300},
+        {"size": (19, 9), "channels": 32, "count": 2300},
         {"size": (5, 4), "channels": 264, "count": 70, "padding": "border", "maps": 1},
         {"size": (1, 40), "channels": 40, "count": 70, "offset": True, "mode": "nearest", "padding": "reflection"},
         {"size": (40, 1), "channels": 8, "count": 70, "mode": "bicubic", "padding": "reflection"},

@@ -161,12 +161,13 @@ def test_a_large_map_is_shared_among_threads(device, rng):
     assert_close(got[:2], jit_pulled(shifted)(features, cotangent))
 
 
+@pytest.mark.parametrize("channels", [3, 8])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_all_points_on_one_pixel(device, dtype):
+def test_all_points_on_one_pixel(device, dtype, channels):
     """A sum in 16 bits would stop growing at 256."""
-    features, grid = np.zeros((3, 3, 8), jnp.dtype(dtype)), np.full((8192, 2), 1.5, np.float32)
-    gradient = with_gradients(features, grid, np.ones((8192, 8), features.dtype), coordinates="pixel")[1]
-    assert gradient[..., 0].tolist() == [[0, 0, 0], [0, 2048, 2048], [0, 2048, 2048]]
+    features, grid = np.zeros((3, 3, channels), jnp.dtype(dtype)), np.full((8288, 2), 1.5, np.float32)
+    gradient = with_gradients(features, grid, np.ones((8288, channels), features.dtype), coordinates="pixel")[1]
+    assert_same(gradient[..., -1], f32([[0, 0, 0], [0, 2072, 2072], [0, 2072, 2072]]).astype(features.dtype))
 
 
 def test_many_small_maps_get_the_gradients_that_each_gets_alone(device, rng):

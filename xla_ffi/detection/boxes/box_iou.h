@@ -1,6 +1,6 @@
 #pragma once
 
-#include "csrc/detection/boxes/box_iou.h"
+#include "csrc/detection/boxes/box_iou_grad.h"
 #include "xla_ffi/kernel.h"
 
 namespace jo {
@@ -24,6 +24,27 @@ struct BoxIouHandler {
     params.b = call.Input<T>(kB, {params.num_b, params.rotated ? 5 : 4});
     params.result = call.Output<T>(0, {params.num_a, params.num_b});
     BoxIou(context.device(), params);
+  }
+};
+
+struct BoxIouGradHandler {
+  enum { kA, kB, kCotangent };
+
+  template <typename T>
+  static void Run(const Context& context, const Call& call) {
+    BoxIouGradParams<T> params;
+    params.batch = call.batch();
+    params.own_is_first = call.Attribute<bool>("for_a");
+    const int own = params.own_is_first ? kA : kB, others = params.own_is_first ? kB : kA;
+    params.num_own = call.InputSize(own, 0), params.num_others = call.InputSize(others, 0);
+    params.parts = call.OutputSize(0, 0);
+    params.kind = static_cast<IouKind>(call.Attribute<int64_t>("kind"));
+    params.offset = call.Attribute<bool>("pixel_offset");
+    params.own = call.Input<T>(own, {params.num_own, 4});
+    params.others = call.Input<T>(others, {params.num_others, 4});
+    params.cotangent = call.Input<T>(kCotangent, {call.InputSize(kA, 0), call.InputSize(kB, 0)});
+    params.result = call.Output<T>(0, {params.parts, params.num_own, 4});
+    BoxIouGrad(context.device(), params);
   }
 };
 

@@ -1,0 +1,139 @@
+// A thread's part of a tile of `quantize`: some runs of neighbouring elements, which stay in registers from the load to
+// the store. They stay in their own type, so that twice as many threads fit when that has 16 bits.
+#pragma once
+
+#include "csrc/common/launch.cuh"
+#include "csrc/common/pack.cuh"
+#include "csrc/quantization/quantize.h"
+
+namespace jo {
+namespace quantize {
+
+inline constexpr int kOwnElements = 64, kThreads = (1 << kTileShift) / kOwnElements;
+
+struct Place {
+  int row, column;
+
+  // How many elements from here on lie in the matrix. It may be negative, or more than a run.
+  __device__ int Inside(const Tile& tile) const { return row < tile.rows ? tile.columns - column : 0; }
+};
+
+// A layout places a thread's runs, which have 2^kRunShift elements. A row of the tile goes on `kLaneStep` lanes later,
+// for up to 2^kLaneShift lanes.
+
+// Runs follow each other through the tile, thread by thread.
+struct InOrder {
+  static constexpr int kRunShift = kGroupShift, kRun = 1 << kRunShift, kRuns = kOwnElements / kRun;
+  static constexpr int kLaneStep = 1, kLaneShift = 5;
+  static constexpr bool kTransposed = false;
+
+  __device__ static Place At(const Tile& tile, int run) {
+    const int start = (run * kThreads + threadIdx.x) * kRun;
+    return {start >> tile.column_shift, start & ((1 << tile.column_shift) - 1)};
+  }
+};
+
+// A warp has 4 x 8 squares of 8 x 8 elements, so that it fills whole sectors of memory in either direction. A thread
+// transposes its square by reading its registers in another order.
+template <bool kTransposed_>
+struct InSquares {
+  static constexpr bool kTransposed = kTransposed_;
+  static constexpr int kRunShift = 3, kRun = 1 << kRunShift, kRuns = kRun;
+  static constexpr int kLaneStep = kTransposed ? 8 : 1, kLaneShift = kTransposed ? 2 : 3;
+
+  __device__ static Place At(const Tile&, int run) {
+    const int down = (WarpNumber() / 2 * 4 + Lane() / 8) * kRun, across = (WarpNumber() % 2 * 8 + Lane() % 8) * kRun;
+    return kTransposed ? Place{across + run, down} : Place{down + run, across};
+  }
+};
+
+template <typename T, int kRun>
+class Runs {
+  static constexpr int kRuns = kOwnElements / kRun, kInWord = 4 / sizeof(T), kWords = kRun / kInWord;
+
+ public:
+  // Elements outside the matrix read as 0. Only floats can hold another type than they read.
+  template <typename Layout, typename Stored>
+  __device__ void Load(const Params& params, const Tile& tile, const Stored* x) {
+    if constexpr (std::is_same_v<T, Stored>) {
+      const int64_t pitch = params.copies[0].columns;
+      const T* const corner = x + tile.Position(params, 0, 0);
+      const auto each_run = [&](auto load) {
+#pragma unroll
+        for (int run = 0; run < kRuns; ++run) {
+          const Place place = Layout::At(tile, run);
+          load(corner + (place.row * pitch + place.column), place.Inside(tile), words_[run]);
+        }
+      };
+      if (pitch % kRun == 0 && Pack<T>::IsAligned(x)) return each_run([](auto&&... args) { LoadAligned(args...); });
+      each_run([](auto&&... args) { LoadAnywhere(args...); });
+    } else {
+      Runs<Stored, kRun> stored;
+      stored.template Load<Layout>(params, tile, x);
+#pragma unroll
+      for (int i = 0; i < kOwnElements; ++i) {
+        words_[i / kRun][i % kRun] = BitCast<uint32_t>(stored.template At<Layout>(i / kRun, i % kRun));
+      }
+    }
+  }
+
+  template <typename Layout>
+  __device__ float At(int run, int i) const {
+    const int row = Layout::kTransposed ? i : run, column = Layout::kTransposed ? run : i;
+    return InWord(words_[row][column / kInWord], column % kInWord);
+  }
+
+  // The largest magnitude in a run.
+  template <typename Layout>
+  __device__ uint32_t Largest(int run) const {
+    uint32_t most = 0;
+#pragma unroll
+    for (int i = 0; i < (Layout::kTransposed ? kRuns : kWords); ++i) {
+      const uint32_t word = Layout::kTransposed ? words_[i][run / kInWord] : words_[run][i];
+      most = kInWord == 2 ? __vmaxu2(most, word & 0x7fff7fff) : Max(most, word & 0x7fffffff);
+    }
+    if (kInWord == 2 && !Layout::kTransposed) most = __vmaxu2(most, most << 16);
+    return Magnitude(InWord(most, Layout::kTransposed ? run % kInWord : kInWord - 1));
+  }
+
+  // Makes the compiler forget what it has worked out from the elements, which it would keep in registers.
+  __device__ void Refresh() {
+#pragma unroll
+    for (int i = 0; i < kRuns * kWords; ++i) asm volatile("" : "+r"(words_[i / kWords][i % kWords]));
+  }
+
+ private:
+  __device__ static float InWord(uint32_t word, int i) { return BitCast<Pack<T, kInWord>>(word)[i]; }
+
+  __device__ static void LoadAligned(const T* from, int count, uint32_t (&words)[kWords]) {
+#pragma unroll
+    for (int i = 0; i < kWords; i += 4) {
+      const auto pack = count > 0 ? Pack<uint32_t>::Load(from + i * kInWord) : Pack<uint32_t>{};
+      memcpy(words + i, &pack, sizeof pack);
+    }
+  }
+
+  // A word at a time where it can, though a run of 16-bit values may start in the middle of one.
+  __device__ static void LoadAnywhere(const T* from, int count, uint32_t (&words)[kWords]) {
+    const auto element = [&](int i) -> uint32_t { return i < count ? BitCast<Bits<sizeof(T)>>(from[i]) : 0; };
+    if (kInWord == 1 || count < kRun) {
+#pragma unroll
+      for (int i = 0; i < kWords; ++i) words[i] = kInWord == 1 ? element(i) : element(2 * i) | element(2 * i + 1) << 16;
+      return;
+    }
+    const int early = reinterpret_cast<uintptr_t>(from) / 2 % 2;
+    const uint32_t* const whole = reinterpret_cast<const uint32_t*>(from - early);
+    uint32_t loaded[kWords + 1];
+    loaded[0] = element(0), loaded[kWords] = element(early ? kRun - 1 : 1);
+#pragma unroll
+    for (int i = 1; i < kWords; ++i) loaded[i] = __ldg(whole + i);
+    words[0] = loaded[0] | (early ? loaded[1] : loaded[kWords]) << 16;
+#pragma unroll
+    for (int i = 1; i < kWords; ++i) words[i] = __funnelshift_r(loaded[i], loaded[i + 1], 16 * early);
+  }
+
+  uint32_t words_[kRuns][kWords];
+};
+
+}  // namespace quantize
+}  // namespace jo
