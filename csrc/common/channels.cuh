@@ -87,9 +87,6 @@ class Channels {
   __device__ Channels(int slice, int lane, int lanes, int total)
       : first_(slice * lanes * kCount + lane * kWidth), step_((kWholeWarp ? 32 : lanes) * kWidth), end_(total) {}
 
-  // Takes its two packs in the other order. Two groups of four lanes that do so differently use different banks of L1.
-  __device__ void SwapPacks() { first_ += step_, step_ = -step_; }
-
   __device__ int Channel(int i) const { return first_ + i / kWidth * step_ + i % kWidth; }
   __device__ bool Has(int i) const { return Channel(i / kWidth * kWidth) < end_; }
 

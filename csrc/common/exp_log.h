@@ -32,10 +32,17 @@ JO_HOST_DEVICE double Exp(double x) {
 template <typename T>
 JO_HOST_DEVICE T RoundedExp(T x) {
 #ifdef __CUDA_ARCH__
-  // CUDA's own takes half as long, and rounds to the same normal float unless it lies all but halfway between two.
+  // This takes a quarter of the instructions. It is within 2^-40 of the truth, so it rounds to the same float unless it
+  // lies all but halfway between two. The series is multiplied by 10!, which makes its constants short.
   if constexpr (sizeof(T) == 4) {
-    const double quick = exp(double{x});
-    if (x > -87 && ((__double2loint(quick) + 8) & 0x1ffffff0) != 0x10000000) return quick;
+    const double shifted = fma(double{x}, 0x1.71547652b82fep0, 0x1.8p52);
+    const double r = fma(shifted - 0x1.8p52, -(kLn2High + kLn2Low), double{x});
+    double sum = 1, coefficient = 1;
+#pragma unroll
+    for (int k = 10; k > 0; --k) sum = fma(sum, r, coefficient *= k);
+    sum *= 1 / coefficient;
+    const int low = __double2loint(sum), high = __double2hiint(sum) + __double2loint(shifted) * (1 << 20);
+    if (fabsf(x) < 87 && ((low + 0x4000u) & 0x1fff8000) != 0x10000000) return __hiloint2double(high, low);
   }
 #endif
   return static_cast<T>(Exp(x));

@@ -11,6 +11,7 @@
 #include <cub/block/block_reduce.cuh>
 
 #include "csrc/common/launch.cuh"
+#include "csrc/common/pack.cuh"
 #endif
 
 namespace jo {
@@ -32,8 +33,22 @@ void Amax(const CpuThreads& threads, const AmaxParams<T>& params);
 template <typename T>
 void Amax(CudaStream stream, const AmaxParams<T>& params);
 
-// These raise a maximum that other threads raise too.
 #ifdef __CUDACC__
+// The largest magnitude at each place of some words that hold values of T, found without widening them.
+template <typename T>
+class WordMaxima {
+ public:
+  __device__ void Add(uint32_t word) {
+    most_ = sizeof(T) == 2 ? __vmaxu2(most_, word & 0x7fff7fff) : Max(most_, word & 0x7fffffff);
+  }
+  __device__ uint32_t operator[](int i) const { return Magnitude(BitCast<Pack<T, 4 / sizeof(T)>>(most_)[i]); }
+  __device__ uint32_t Overall() const { return Max((*this)[0], (*this)[4 / sizeof(T) - 1]); }
+
+ private:
+  uint32_t most_ = 0;
+};
+
+// This and `Raise` raise a maximum that other threads raise too.
 // An H100 takes 2 ns for each atomic on one address, so one for each warp would take longer than reading the matrix.
 template <int kThreads>
 __device__ void RaiseByBlock(uint32_t* total, uint32_t magnitude) {

@@ -13,13 +13,48 @@ struct Table {
   Scale scales[kMaxSlots];
 };
 
-__device__ Scale MakeScale(const Params& params, const Tile& tile, int64_t block, uint32_t magnitude, bool stores) {
-  const StoredScale scale = ScaleFor(params.rule, LargestOf(params.type), magnitude, params.factors[tile.item]);
-  WithScaleCodes(params.rule, params.copies[tile.copy], tile.item, [&](auto* codes) {
-    if (stores) codes[block] = scale.code;
-  });
-  return scale.value;
-}
+// The scales of a tile's blocks, by the place in it of one of their elements.
+class TileScales {
+ public:
+  __device__ TileScales(const Params& params, const Tile& tile)
+      : params_(params), across_(params.copies[tile.copy].blocks_across), largest_(LargestOf(params.type)) {
+    const Copy& copy = params.copies[tile.copy];
+    const int64_t corner = tile.Block(params, 0, 0);
+    if (params.rule == ScaleRule::kGiven) given_ = copy.given[tile.item] + 2 * corner;
+    if (params.factors) factors_[0] = params.factors[tile.item][0], factors_[1] = params.factors[tile.item][1];
+    WithScaleCodes(params.rule, copy, tile.item, [&](auto* codes) { codes_ = codes + corner; });
+  }
+
+  __device__ Scale Given(Place place) const { return {__ldg(given_ + 2 * Block(place)), __ldg(given_ + 2 * Block(place) + 1)}; }
+
+  // Calls `use(make)`, where `make(place, magnitude, stores)` gives a scale and may store its code. That tests the rule
+  // once for many scales.
+  template <typename F>
+  __device__ void WithMaker(const F& use) const {
+    const auto with = [&](ScaleRule rule, auto code) {
+      use([&](Place place, uint32_t magnitude, bool stores) {
+        const StoredScale scale = ScaleFor(rule, largest_, magnitude, factors_);
+        if (stores && codes_) __stcg(static_cast<decltype(code)*>(codes_) + Block(place), scale.code);
+        return scale.value;
+      });
+    };
+    if (params_.rule == ScaleRule::kExact) return with(ScaleRule::kExact, uint32_t{});
+    if (params_.rule == ScaleRule::kCeil) return with(ScaleRule::kCeil, uint32_t{});
+    if (params_.rule == ScaleRule::kNvfp4) return with(ScaleRule::kNvfp4, uint8_t{});
+    with(params_.rule == ScaleRule::kMxCeil ? ScaleRule::kMxCeil : ScaleRule::kMxFloor, uint8_t{});
+  }
+
+ private:
+  __device__ int64_t Block(Place place) const {
+    return int64_t{place.row >> params_.block_row_shift} * across_ + (place.column >> params_.block_column_shift);
+  }
+
+  const Params& params_;
+  int across_;
+  float largest_, factors_[2] = {};
+  const float* given_ = nullptr;
+  void* codes_ = nullptr;
+};
 
 // Finds the scale of each run from its largest magnitude, and stores the scales' codes. Every thread must call it.
 template <typename Layout, int kRuns>
@@ -32,11 +67,9 @@ __device__ void FindScales(const Params& params, const Tile& tile, uint32_t (&ma
       body(run, place, place.Inside(tile) > 0);
     }
   };
+  const TileScales of_tile(params, tile);
   if (params.rule == ScaleRule::kGiven) {
-    return each_run([&](int run, Place place, bool inside) {
-      const int64_t block = inside ? tile.Block(params, place.row, place.column) : 0;
-      scales[run] = GivenScale(params.copies[tile.copy], tile.item, block);
-    });
+    return each_run([&](int run, Place place, bool inside) { scales[run] = of_tile.Given(inside ? place : Place{}); });
   }
 
   const Slots slots(params, tile);
@@ -46,9 +79,9 @@ __device__ void FindScales(const Params& params, const Tile& tile, uint32_t (&ma
 #pragma unroll
     for (uint32_t& most : maxima) most = Max(most, __shfl_xor_sync(kAllLanes, most, step));
   }
-  if (slots.row_shift == 0 && wanted <= Layout::kLaneShift) {
-    return each_run([&](int run, Place place, bool inside) {
-      scales[run] = MakeScale(params, tile, tile.Block(params, place.row, place.column), maxima[run], leads && inside);
+  if (slots.row_shift == 0 && wanted <= Layout::kLaneShift && !params.table) {
+    return of_tile.WithMaker([&](auto make) {
+      each_run([&](int run, Place place, bool inside) { scales[run] = make(place, maxima[run], leads && inside); });
     });
   }
 
@@ -58,10 +91,12 @@ __device__ void FindScales(const Params& params, const Tile& tile, uint32_t (&ma
     if (leads && inside) atomicMax(&table.maxima[slots.Of(place.row, place.column)], maxima[run]);
   });
   __syncthreads();
-  for (int slot = threadIdx.x; slot < slots.count; slot += kThreads) {
-    const int64_t block = slots.Block(params, tile, slot);
-    table.scales[slot] = MakeScale(params, tile, block, table.maxima[slot], slots.IsInside(tile, slot));
-  }
+  of_tile.WithMaker([&](auto make) {
+#pragma unroll 1
+    for (int slot = threadIdx.x; slot < slots.count; slot += kThreads) {
+      table.scales[slot] = make({slots.Row(slot), slots.Column(slot)}, table.maxima[slot], slots.IsInside(tile, slot));
+    }
+  });
   __syncthreads();
   each_run([&](int run, Place place, bool inside) {
     scales[run] = table.scales[inside ? slots.Of(place.row, place.column) : 0];
@@ -78,22 +113,20 @@ __device__ __noinline__ void StoreAnywhere(uint8_t* to, Pack<uint8_t, kBytes> by
 }
 
 // `codes` has a byte for each element.
-template <int kWords>
-__device__ void StoreCodes(const Copy& copy, int64_t start, int count, const Pack<uint32_t, kWords>& codes) {
-  const bool aligned = copy.columns % (4 * kWords) == 0 && Pack<uint8_t>::IsAligned(copy.values);
+template <typename V, int kWords>
+__device__ void StoreCodes(const Copy& copy, bool aligned, int64_t start, int count, const Pack<uint32_t, kWords>& codes) {
   const auto store = [&](const auto& words, int shift) {
     const auto bytes = BitCast<Pack<uint8_t, sizeof words>>(words);
     uint8_t* const to = static_cast<uint8_t*>(copy.values) + (start >> shift);
     aligned ? words.Store(to) : StoreAnywhere(to, bytes, count >> shift);
   };
-  if (!copy.packed) return store(codes, 0);
   Pack<uint32_t, kWords / 2> pairs;
 #pragma unroll
   for (int i = 0; i < kWords; i += 2) {
     const uint32_t low = codes.values[i], high = codes.values[i + 1];
     pairs.values[i / 2] = __byte_perm(low + (low >> 4), high + (high >> 4), 0x6420);
   }
-  store(pairs, 1);
+  std::is_same_v<V, Float4E2M1> && copy.packed ? store(pairs, 1) : store(codes, 0);
 }
 
 template <typename T, int kRun>
@@ -128,50 +161,60 @@ __device__ uint32_t Convert(const Params& params, const Tile& tile, const Runs<T
   const RandomKey key = kRandom ? RandomKey::Load(params.key[tile.item], params.key_length) : RandomKey{};
   const uint64_t origin = kRandom ? tile.Origin(params) : 0;
   const float tensor_scale = kMode == Mode::kFake ? tile.TensorScale(params) : 1;
-  const int64_t corner = tile.Position(params, 0, 0), item_start = tile.ItemStart(params);
-#pragma unroll
-  for (int run = 0; run < Layout::kRuns; ++run) {
-    const Place place = Layout::At(tile, run);
-    const int count = place.Inside(tile);
-    if (count <= 0) continue;
-    const auto [multiplier, scale] = scales[run];
-    const int64_t position = corner + (int64_t{place.row} * copy.columns + place.column);
-    float values[kRun];
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) values[i] = runs.template At<Layout>(run, i) * multiplier;
-    uint32_t draws[kRun / 8][8];
-#pragma unroll
-    for (int i = 0; kRandom && i < kRun; i += 8) DrawEight(key, origin + position + i, draws[i / 8]);
+  const int64_t corner = tile.Position(params, 0, 0), start = tile.ItemStart(params) + corner;
+  const bool aligned = copy.columns % kRun == 0 && Pack<uint8_t>::IsAligned(copy.values);
 
-    Pack<uint32_t, kRun / 4> codes;
-    WithValueType(params.type, [&, multiplier = multiplier, scale = scale](auto zero) {
-      using V = decltype(zero);
-      const auto pair = [&](int i) {
-        if constexpr (!kRandom) return NarrowSaturatedPair<V>(values[i], values[i + 1]);
-        return RandomCode<V>(values[i], draws[i / 8][i % 8]) | RandomCode<V>(values[i + 1], draws[i / 8][i % 8 + 1]) << 8;
+  // `with_type(body)` calls `body` with a zero of the values' type.
+  const auto convert = [&](bool whole, const auto& with_type) {
+#pragma unroll
+    for (int run = 0; run < Layout::kRuns; ++run) {
+      const Place place = Layout::At(tile, run);
+      const int count = whole ? kRun : place.Inside(tile);
+      if (count <= 0) continue;
+      const Scale scale = scales[run];
+      const int64_t offset = int64_t{place.row} * copy.columns + place.column;
+      float values[kRun];
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) values[i] = runs.template At<Layout>(run, i) * scale.multiplier;
+      uint32_t draws[kRun / 8][8];
+#pragma unroll
+      for (int i = 0; kRandom && i < kRun; i += 8) DrawEight(key, origin + corner + offset + i, draws[i / 8]);
+
+      with_type([&](auto zero) {
+        using V = decltype(zero);
+        const auto pair = [&](int i) {
+          if constexpr (!kRandom) return NarrowSaturatedPair<V>(values[i], values[i + 1]);
+          return RandomCode<V>(values[i], draws[i / 8][i % 8]) | RandomCode<V>(values[i + 1], draws[i / 8][i % 8 + 1]) << 8;
+        };
+        Pack<uint32_t, kRun / 4> codes;
+#pragma unroll
+        for (int i = 0; i < kRun; i += 4) {
+          const uint32_t four = __byte_perm(pair(i), pair(i + 2), 0x5410);
+          codes.values[i / 4] = IsSpoiled(scale.multiplier) ? 0 : four;
+        }
+        if constexpr (kMode != Mode::kFake) StoreCodes<V>(copy, whole || aligned, start + offset, count, codes);
+#pragma unroll
+        for (int i = 0; kMode == Mode::kFake && i < kRun; ++i) {
+          values[i] = ScaledBack(Widen(V{static_cast<uint8_t>(codes.values[i / 4] >> i % 4 * 8)}), scale.scale, tensor_scale);
+        }
+      });
+
+      const auto store = [&](const auto* like) {
+        StoreFloats(static_cast<std::decay_t<decltype(*like)>*>(copy.values) + start + offset, count, values);
       };
-#pragma unroll
-      for (int i = 0; i < kRun; i += 4) {
-        const uint32_t four = __byte_perm(pair(i), pair(i + 2), 0x5410);
-        codes.values[i / 4] = IsSpoiled(multiplier) ? 0 : four;
-      }
-#pragma unroll
-      for (int i = 0; kMode == Mode::kFake && i < kRun; ++i) {
-        values[i] = ScaledBack(Widen(V{static_cast<uint8_t>(codes.values[i / 4] >> i % 4 * 8)}), scale, tensor_scale);
-      }
-    });
+      if constexpr (kMode == Mode::kFake && kRandom) params.x.whole.Visit(store);
+      if constexpr (kMode == Mode::kFake && !kRandom) store(static_cast<const T*>(nullptr));
+    }
+  };
 
-    const auto store = [&](const auto* like) {
-      StoreFloats(static_cast<std::decay_t<decltype(*like)>*>(copy.values) + item_start + position, count, values);
-    };
-    if constexpr (kMode != Mode::kFake) {
-      StoreCodes(copy, item_start + position, count, codes);
-    } else if constexpr (kRandom) {
-      params.x.whole.Visit(store);
-    } else {
-      store(static_cast<const T*>(nullptr));
+  // Most tiles are whole, and need no test for each run.
+  if constexpr (kMode != Mode::kFake && !kRandom) {
+    if (aligned && tile.rows == 1 << tile.row_shift && tile.columns == 1 << tile.column_shift) {
+      WithValueType(params.type, [&](auto zero) { convert(true, [zero](auto body) { body(zero); }); });
+      return amax;
     }
   }
+  convert(false, [&](auto body) { WithValueType(params.type, body); });
   return amax;
 }
 
@@ -204,9 +247,10 @@ auto KernelFor(const Params& params) {
 
 }  // namespace
 
-void Quantize(CudaStream stream, const Params& params) {
+void Quantize(CudaStream stream, const Params& given) {
+  Params params = given; params.table = KNOB("QT", 0);
   if (params.amax) CheckCuda(cudaMemsetAsync(params.amax, 0, params.batch * sizeof(uint32_t), stream.handle));
-  const Tiles tiles(params, kTileShift, /*width_shift=*/KNOB("QW", 12));
+  const Tiles tiles(params, kTileShift, /*width_shift=*/9);
   const auto nearest = [&](const auto* x) { return KernelFor<false, std::decay_t<decltype(*x)>>(params); };
   const auto kernel = params.key ? KernelFor<true, float>(params) : params.x.whole.Visit(nearest);
   Launch(stream, {tiles.count(), kThreads}, kernel, params, tiles);

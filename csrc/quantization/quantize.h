@@ -63,6 +63,7 @@ struct Params {
   Operand<uint32_t> origin;  // the position of the item's first element, in two words
   int key_length;
   bool both, fake;  // with `fake`, the values are scaled back and stored in the format of `x`
+  bool table;
   Copy copies[2];
   uint32_t* amax;  // the bits of each item's largest magnitude, if it is wanted
 };
@@ -222,10 +223,11 @@ struct Slots {
 
   // The number of a slot's block in its item.
   JO_HOST_DEVICE int64_t Block(const Params& params, const Tile& tile, int slot) const {
-    return tile.Block(params, slot >> across_shift << row_shift, Column(slot));
+    return tile.Block(params, Row(slot), Column(slot));
   }
 
- private:
+  // Where in the tile it starts.
+  JO_HOST_DEVICE int Row(int slot) const { return slot >> across_shift << row_shift; }
   JO_HOST_DEVICE int Column(int slot) const { return (slot & ((1 << across_shift) - 1)) << column_shift; }
 };
 

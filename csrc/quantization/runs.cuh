@@ -86,14 +86,12 @@ class Runs {
   // The largest magnitude in a run.
   template <typename Layout>
   __device__ uint32_t Largest(int run) const {
-    uint32_t most = 0;
+    WordMaxima<T> maxima;
 #pragma unroll
     for (int i = 0; i < (Layout::kTransposed ? kRuns : kWords); ++i) {
-      const uint32_t word = Layout::kTransposed ? words_[i][run / kInWord] : words_[run][i];
-      most = kInWord == 2 ? __vmaxu2(most, word & 0x7fff7fff) : Max(most, word & 0x7fffffff);
+      maxima.Add(Layout::kTransposed ? words_[i][run / kInWord] : words_[run][i]);
     }
-    if (kInWord == 2 && !Layout::kTransposed) most = __vmaxu2(most, most << 16);
-    return Magnitude(InWord(most, Layout::kTransposed ? run % kInWord : kInWord - 1));
+    return Layout::kTransposed ? maxima[run % kInWord] : maxima.Overall();
   }
 
   // Makes the compiler forget what it has worked out from the elements, which it would keep in registers.

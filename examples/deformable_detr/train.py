@@ -12,7 +12,7 @@ from examples.training import loop, options
 
 
 def parse(arguments: list[str] | None = None) -> argparse.Namespace:
-    return options.parse("deformable_detr", __doc__, arguments, steps=6000)
+    return options.parse("deformable_detr", __doc__, arguments, steps=2000)
 
 
 def recipe(model: Detector, steps: int) -> loop.Recipe:

@@ -1,6 +1,7 @@
 """`box_iou`: its forms in plain JAX, its contest and its rows."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp

@@ -1,10 +1,11 @@
 // Soft NMS on the GPU.
-// Strategy: a block takes an image, with its candidates in shared memory if they fit. A step is one pass that decays
-//   scores and finds the next best, with one barrier. Few candidates are near the kept box. Coarse outlines of one
+// Strategy: a block takes an image, with its candidates in shared memory if they fit. A step decays scores and
+//   finds the next best, with one barrier. Few candidates are near the kept box. Coarse outlines of one
 //   word each find them, and each warp queues its own and takes their exponentials with all its lanes at once.
 // Bound: one multiprocessor, since each step needs the box that the last one chose.
 // Determinism: a choice is the first of a total order, and a score changes at most once in a step.
 #include <cub/block/block_reduce.cuh>
+#include <cub/warp/warp_scan.cuh>
 
 #include "csrc/common/launch.cuh"
 #include "csrc/detection/nms/first_of_warp.cuh"
@@ -17,14 +18,15 @@ using namespace soft_nms;
 
 constexpr int kThreads = 512, kWarps = kThreads / kWarpSize;
 constexpr int kTogether = 4;           // neighbouring candidates that a thread loads at once
-constexpr int kSweep = 32 * kThreads;  // candidates of which each thread can mark its own in one word
+constexpr int kSweep = 16 * kThreads;  // candidates that are tested before those near the kept box are decayed
 
 // What is written in turn to one of two buffers needs only one barrier.
 template <typename T>
 struct Shared {
   RankKey<T> bests[2][kWarps];
   int counts[2][kWarps];
-  int queues[kWarps][2 * kWarpSize];
+  uint16_t queues[kWarps][kSweep / kWarps];
+  typename cub::WarpScan<int>::TempStorage scans[kWarps];
   Box<T> extent;
   typename cub::BlockReduce<Box<T>, kThreads>::TempStorage reduce;
 };
@@ -52,14 +54,15 @@ __device__ int AdmitAll(const Image<T>& image, int num_boxes, Shared<T>& shared)
   return size;
 }
 
-// A box on a grid of 128 x 128 cells, as four bytes: its first column and row, and how many follow its last ones.
+// A box on a grid of 127 x 127 cells, as four bytes: its first column and row, and how many follow its last ones.
 struct Outline {
   static constexpr uint32_t kLast = 0x7f7f7f7f, kGuards = ~kLast;
+  static constexpr uint32_t kNowhere = kLast;  // it meets no box
 
   // Rounding keeps the order of coordinates, so boxes that meet have outlines that meet.
   template <typename T>
   __device__ static uint32_t Of(const Box<T>& box, const Box<T>& extent) {
-    const auto cell = [](T x, T low, T high) -> uint32_t { return Clamp((x - low) * (128 / std::fabs(high - low)), T(0), T(127)); };
+    const auto cell = [](T x, T low, T high) -> uint32_t { return Clamp((x - low) * (127 / std::fabs(high - low)), T(0), T(126)); };
     const auto corner = [&](T x, T y) { return cell(x, extent.x1, extent.x2) | cell(y, extent.y1, extent.y2) << 8; };
     return corner(box.x1, box.y1) | (corner(box.x2, box.y2) ^ kLast) << 16;
   }
@@ -85,7 +88,7 @@ __device__ void DrawOutlines(const Rule<T>& rule, const Candidates<T>& all, int 
   if (threadIdx.x == 0) shared.extent = extent;
   __syncthreads();
   for (int place = threadIdx.x; place < CeilDiv(size, kTogether) * kTogether; place += kThreads) {
-    all.outlines[place] = place < size ? Outline::Of(rule.Reach(all.BoxAt(place)), shared.extent) : 0;
+    all.outlines[place] = place < size ? Outline::Of(rule.Reach(all.BoxAt(place)), shared.extent) : Outline::kNowhere;
     if (place >= size) all.scores[place] = 0, all.labels[place] = 0;
   }
   __syncthreads();
@@ -98,72 +101,79 @@ struct alignas(16) Together {
   __device__ static Together At(const T* array, int place) { return *reinterpret_cast<const Together*>(array + place); }
 };
 
-// The best of the candidates that a thread sees in rising order.
+// The threads own `kTogether` places each in turn, and only an owner's warp changes a candidate.
+constexpr int kTurn = kTogether * kThreads;
+
 template <typename T>
-struct Best {
-  T score = 0;
-  int place = 0;
-
-  __device__ void Consider(T other, int other_place) {
-    if (other > score) score = other, place = other_place;
+__device__ RankKey<T> OwnBest(const T* scores, int size) {
+  T best = 0;
+  int first = 0;
+#pragma unroll 1
+  for (int place = threadIdx.x * kTogether; place < size; place += kTurn) {
+    const auto [x] = Together<T>::At(scores, place);
+    const T most = Max(Max(x[0], x[1]), Max(x[2], x[3]));
+    if (most > best) best = most, first = place;
   }
-  __device__ RankKey<T> key() const { return RankKey<T>::Of(score, place); }
-};
+  if (best == 0) return RankKey<T>::Of(0, 0);
+  const auto [x] = Together<T>::At(scores, first);
+  return RankKey<T>::Of(best, first + (x[0] == best ? 0 : x[1] == best ? 1 : x[2] == best ? 2 : 3));
+}
 
-// Applies the candidate at `kept` to the others, and gives the best that this thread saw. The threads own
-// `kTogether` places each in turn, and only an owner's warp touches a score.
-template <bool kLabelled, typename T>
-__device__ RankKey<T> Step(const Rule<T>& rule, const Candidates<T>& all, int size, int kept, int* queue) {
+// A bit for each of the thread's candidates in a sweep, set if `test(place)` has it set.
+template <typename F>
+__device__ uint32_t Marked(int first, int size, const F& test) {
+  uint32_t marks = 0;
+#pragma unroll
+  for (int turn = 0; turn < kSweep / kTurn; ++turn) {
+    const int place = first + turn * kTurn + threadIdx.x * kTogether;
+    if (place >= size) break;
+    const auto passes = test(place);
+#pragma unroll
+    for (int i = 0; i < kTogether; ++i) {
+      if (passes(i)) marks |= 1u << (turn * kTogether + i);
+    }
+  }
+  return marks;
+}
+
+// Applies the candidate at `kept` to the others.
+template <typename T>
+__device__ void Apply(const Rule<T>& rule, const Candidates<T>& all, int size, bool labelled, int kept, Shared<T>& shared) {
   const Box<T> box = all.BoxAt(kept);
   const Outline outline(all.outlines[kept]);
-  const int32_t label = all.labels[kept];
-  if (kept / kTogether % kThreads == threadIdx.x) all.scores[kept] = 0;
-
-  Best<T> untouched;
-  RankKey<T> decayed = RankKey<T>::AfterAll();
-  int queued = 0;
-  const auto drain = [&](int count) {
-    __syncwarp();
-    queued -= count;
-    if (Lane() < count) {
-      const int place = queue[queued + Lane()];
-      const T score = all.scores[place] = rule.Decayed(all.scores[place], all.BoxAt(place), box);
-      decayed = Earlier(decayed, RankKey<T>::Of(score, place));
-    }
-    __syncwarp();
-  };
+  if (static_cast<unsigned>(kept) / kTogether % kThreads == threadIdx.x) all.scores[kept] = 0;
+  uint16_t* const queue = shared.queues[WarpNumber()];
 
   for (int first = 0; first < size; first += kSweep) {
-    const int own = first + threadIdx.x * kTogether;
-    uint32_t near = 0;
-#pragma unroll
-    for (int turn = 0; turn < kSweep / kThreads; turn += kTogether) {
-      const int place = own + turn * kThreads;
-      if (place >= size) break;
-      const auto scores = Together<T>::At(all.scores, place);
-      const auto outlines = Together<uint32_t>::At(all.outlines, place);
-      const auto labels = kLabelled ? Together<int32_t>::At(all.labels, place) : Together<int32_t>{};
-#pragma unroll
-      for (int i = 0; i < kTogether; ++i) {
-        const bool meets = outline.Meets(outlines.values[i]) & (!kLabelled || labels.values[i] == label);
-        if (meets & (scores.values[i] > 0)) near |= 1u << (turn + i);
-        if (!meets) untouched.Consider(scores.values[i], place + i);
-      }
+    const auto meets = [&](int place) {
+      return [&, others = Together<uint32_t>::At(all.outlines, place)](int i) { return outline.Meets(others.values[i]); };
+    };
+    const auto meets_alike = [&, label = labelled ? all.labels[kept] : 0](int place) {
+      return [=, near = meets(place), labels = Together<int32_t>::At(all.labels, place)](int i) {
+        return near(i) & (labels.values[i] == label);
+      };
+    };
+    uint32_t near = labelled ? Marked(first, size, meets_alike) : Marked(first, size, meets);
+    if (!__any_sync(kAllLanes, near)) continue;
+    int slot, count;
+    cub::WarpScan<int>(shared.scans[WarpNumber()]).ExclusiveSum(__popc(near), slot, count);
+    while (near) {
+      const unsigned bit = 31 - __clz(near);
+      queue[slot++] = bit / kTogether * kTurn + threadIdx.x * kTogether + bit % kTogether, near ^= 1u << bit;
     }
-    while (const uint32_t lanes = __ballot_sync(kAllLanes, near != 0)) {
-      const unsigned bit = __ffs(near) - 1;
-      if (near) queue[queued + LanesBelow(lanes)] = own + bit / kTogether * kTogether * kThreads + bit % kTogether;
-      near &= near - 1;
-      queued += __popc(lanes);
-      if (queued >= kWarpSize) drain(kWarpSize);
+    __syncwarp();
+#pragma unroll 1
+    for (int i = Lane(); i < count; i += kWarpSize) {
+      const int place = first + queue[i];
+      const T score = all.scores[place] = rule.Decayed(all.scores[place], all.BoxAt(place), box);
+      if (score == 0 && place != kept) all.outlines[place] = Outline::kNowhere;  // other warps may yet read `kept`
     }
+    __syncwarp();
   }
-  if (queued > 0) drain(queued);
-  return Earlier(decayed, untouched.key());
 }
 
 template <typename T, bool kInSharedMemory>
-__global__ void __launch_bounds__(kThreads, 1) SoftNmsKernel(SoftNmsParams<T> params) {
+__global__ void __launch_bounds__(kThreads, 1) SoftNmsKernel(const __grid_constant__ SoftNmsParams<T> params) {
   extern __shared__ __align__(16) char memory[];
   __shared__ Shared<T> shared;
   const int item = blockIdx.x;
@@ -171,14 +181,10 @@ __global__ void __launch_bounds__(kThreads, 1) SoftNmsKernel(SoftNmsParams<T> pa
   const int size = AdmitAll(image, params.num_boxes, shared);
   DrawOutlines(image.rule, image.candidates, size, shared);
 
-  Best<T> initial;
-  for (int place = threadIdx.x; place < size; place += kThreads)
-    initial.Consider(image.candidates.scores[place], place);
-  RankKey<T> own = initial.key();
   int count = 0;
   while (count < params.max_output) {
     RankKey<T>* const bests = shared.bests[count % 2];
-    const RankKey<T> of_warp = FirstOfWarp(own);
+    const RankKey<T> of_warp = FirstOfWarp(OwnBest(image.candidates.scores, size));
     if (Lane() == 0) bests[WarpNumber()] = of_warp;
     __syncthreads();
     const RankKey<T> best = FirstOfWarp(bests[Lane() % kWarps]);
@@ -186,9 +192,7 @@ __global__ void __launch_bounds__(kThreads, 1) SoftNmsKernel(SoftNmsParams<T> pa
     if (score == 0) break;
     if (threadIdx.x == 0) image.Keep(count, best.index, score);
     ++count;
-    int* const queue = shared.queues[WarpNumber()];
-    own = params.labels ? Step<true>(image.rule, image.candidates, size, best.index, queue)
-                        : Step<false>(image.rule, image.candidates, size, best.index, queue);
+    Apply(image.rule, image.candidates, size, static_cast<bool>(params.labels), best.index, shared);
   }
   __syncthreads();
   for (int row = threadIdx.x; row < params.max_output; row += kThreads) image.Finish(row, count);

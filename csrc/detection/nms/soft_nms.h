@@ -50,10 +50,18 @@ struct Candidates {
         labels(reinterpret_cast<int32_t*>(scores + capacity)),
         outlines(reinterpret_cast<uint32_t*>(labels + capacity)) {}
 
+#ifdef __CUDA_ARCH__
+  // The GPU reads a box in one load, so it keeps whole boxes in the memory of the four arrays.
+  JO_HOST_DEVICE Box<T> BoxAt(int place) const { return AlignedBox<T>(reinterpret_cast<AlignedBox<T>*>(x1)[place]); }
+  JO_HOST_DEVICE void Set(int place, const Box<T>& box, T score) const {
+    reinterpret_cast<AlignedBox<T>*>(x1)[place] = {box}, scores[place] = score;
+  }
+#else
   JO_HOST_DEVICE Box<T> BoxAt(int place) const { return {x1[place], y1[place], x2[place], y2[place]}; }
   JO_HOST_DEVICE void Set(int place, const Box<T>& box, T score) const {
     x1[place] = box.x1, y1[place] = box.y1, x2[place] = box.x2, y2[place] = box.y2, scores[place] = score;
   }
+#endif
 
   T *x1, *y1, *x2, *y2, *scores;
   int32_t* labels;

@@ -25,7 +25,7 @@ struct Place {
 };
 
 template <typename Shape, typename T = typename Shape::Real>
-__global__ void __launch_bounds__(kThreads) PrepareKernel(TaskAlignedParams<T> params, int blocks) {
+__global__ void __launch_bounds__(kThreads) PrepareKernel(const __grid_constant__ TaskAlignedParams<T> params, int blocks) {
   const auto [item, index] = Place(blocks);
   const Image<Shape> image(params, item);
   if (index < params.num_truths) image.PrepareTruth(index);
@@ -70,7 +70,7 @@ struct Shared {
 // Claims a truth's best points or, with `kTrim`, keeps the best of those that it was given. Each pass over its points
 // finds up to a warp's worth that come after those of the last pass.
 template <typename Shape, bool kTrim, typename T = typename Shape::Real>
-__global__ void __launch_bounds__(kThreads) ChooseKernel(TaskAlignedParams<T> params) {
+__global__ void __launch_bounds__(kThreads) ChooseKernel(const __grid_constant__ TaskAlignedParams<T> params) {
   __shared__ Shared<T> shared;
   const int index = blockIdx.x % params.num_truths;
   const Image<Shape> image(params, blockIdx.x / params.num_truths);
@@ -119,7 +119,7 @@ __global__ void __launch_bounds__(kThreads) ChooseKernel(TaskAlignedParams<T> pa
 }
 
 template <typename Shape, typename T = typename Shape::Real>
-__global__ void __launch_bounds__(kThreads) SettleKernel(TaskAlignedParams<T> params, int blocks) {
+__global__ void __launch_bounds__(kThreads) SettleKernel(const __grid_constant__ TaskAlignedParams<T> params, int blocks) {
   const auto [item, point] = Place(blocks);
   const Image<Shape> image(params, item);
   int truth = point < params.num_points ? image.matched[point] : kNone;
@@ -132,7 +132,7 @@ __global__ void __launch_bounds__(kThreads) SettleKernel(TaskAlignedParams<T> pa
 }
 
 template <typename Shape, typename T = typename Shape::Real>
-__global__ void __launch_bounds__(kThreads) NormalizeKernel(TaskAlignedParams<T> params, int blocks) {
+__global__ void __launch_bounds__(kThreads) NormalizeKernel(const __grid_constant__ TaskAlignedParams<T> params, int blocks) {
   const auto [item, point] = Place(blocks);
   if (point < params.num_points) Image<Shape>(params, item).Normalize(point);
 }

@@ -18,18 +18,14 @@ struct alignas(8) List {
   __device__ int rest() const { return static_cast<unsigned>(end - begin) % kChunk; }  // the squares after them
 };
 
-template <typename A>
-struct Weighted {
-  TapWeights<A> weights;
-  int row;  // its query, counted through the whole array of samples
-};
-
 // Cells are numbered by map, then head, then pixel.
 template <typename T, typename A = Wide<T>>
 struct SortedSquares {
   int count, channels;
   Divisor pixels, heads;
   const uint32_t* cells;
+  TapWeights<A>* weights;
+  int* rows;      // each one's query, counted through the whole array of samples
   List* lists;    // for each cell
   A* chunk_sums;  // [count / kChunk, 4, channels]; a chunk that starts at square i is number i / kChunk
   const T* samples;
@@ -52,6 +48,22 @@ struct SortedSquares {
     return begin + length <= list.end ? begin : -1;
   }
 
+  // Adds the squares from `first` on, but none from `end` on, to all four taps. Their loads are in flight together.
+  template <int kSquares, typename Reader, int kCount>
+  __device__ void AddSquares(int first, int end, const Reader& reader, A (&sums)[4][kCount]) const {
+    int own_rows[kSquares];
+    TapWeights<A> own_weights[kSquares];
+    decltype(reader.At(0)) values[kSquares];
+#pragma unroll
+    for (int k = 0; k < kSquares; ++k) own_rows[k] = rows[Min(first + k, end - 1)];
+#pragma unroll
+    for (int k = 0; k < kSquares; ++k) own_weights[k] = weights[Min(first + k, end - 1)], values[k] = reader.At(own_rows[k]);
+#pragma unroll
+    for (int i = 0; i < 4 * kSquares; ++i) {
+      AddIfKept(values[i / 4], i < 4 || first + i / 4 < end ? own_weights[i / 4].values[i % 4] : -A(0), sums[i % 4]);
+    }
+  }
+
   // Adds what a list's chunks give to one tap.
   template <typename C>
   __device__ void AddChunks(List list, int tap, const C& own, A (&sums)[C::kCount]) const {
@@ -65,17 +77,10 @@ struct SortedSquares {
   }
 };
 
-template <typename A, int kCount, typename Reader>
-__device__ void AddSquare(const Weighted<A>& square, const Reader& reader, A (&sums)[4][kCount]) {
-  const auto values = reader.At(square.row);
-#pragma unroll
-  for (int tap = 0; tap < 4; ++tap) AddIfKept(values, square.weights.values[tap], sums[tap]);
-}
-
-// A team takes a chunk. `squares[i]` is a Weighted.
-template <typename C, typename Squares, typename T = typename C::Element>
-__global__ __launch_bounds__(kThreads, C::kCount > 4 ? 2 : kBlocks<T>) void SumChunksKernel(
-    const __grid_constant__ SortedSquares<T> sorted, const __grid_constant__ Squares squares, const TeamShape<C> shape) {
+// A team takes a chunk.
+template <typename C, typename T = typename C::Element>
+__global__ __launch_bounds__(kThreads, C::kCount > 4 || sizeof(T) == 8 ? 2 : 3) void SumChunksKernel(
+    const __grid_constant__ SortedSquares<T> sorted, const TeamShape<C> shape) {
   const int chunk = blockIdx.x * shape.teams() + shape.team(), begin = sorted.RunIn(chunk, kChunk);
   if (begin < 0) return;
   int plane = sorted.pixels.Quotient(sorted.cells[begin]);
@@ -84,8 +89,8 @@ __global__ __launch_bounds__(kThreads, C::kCount > 4 ? 2 : kBlocks<T>) void SumC
     const C channels = shape.Slice(slice, sorted.channels);
     const auto reader = sorted.ReaderOf(channels, head);
     Wide<T> sums[4][C::kCount] = {};
-#pragma unroll(kIsAlone<C> ? 1 : 4)
-    for (int i = begin; i < begin + kChunk; ++i) AddSquare(squares[i], reader, sums);
+#pragma unroll 1
+    for (int i = begin; i < begin + kChunk; i += 4) sorted.template AddSquares<4>(i, i + 4, reader, sums);
 #pragma unroll
     for (int i = 0; i < 4 * C::kCount; ++i) {
       const int tap = i / C::kCount, own = i % C::kCount;
@@ -107,10 +112,10 @@ __global__ __launch_bounds__(kThreads) void MergeChunksKernel(const __grid_const
   }
 }
 
-template <typename T, typename Squares, typename C>
-void SumChunks(CudaStream stream, const SortedSquares<T>& sorted, const Squares& squares, TeamShape<C> shape) {
+template <typename T, typename C>
+void SumChunks(CudaStream stream, const SortedSquares<T>& sorted, TeamShape<C> shape) {
   const int chunks = sorted.count / kChunk;
-  Launch(stream, {CeilDiv(chunks, shape.teams()), kThreads}, SumChunksKernel<C, Squares>, sorted, squares, shape);
+  Launch(stream, {CeilDiv(chunks, shape.teams()), kThreads}, SumChunksKernel<C>, sorted, shape);
   Launch(stream, {CeilDiv(chunks / kChunk, kThreads / kWarpSize), kThreads}, MergeChunksKernel<T>, sorted);
 }
 

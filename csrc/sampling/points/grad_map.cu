@@ -1,6 +1,6 @@
 // GradMap on the GPU.
-// Strategy: find each square's cell, sort the squares by it, and run the scatter of scatter.cuh. Only a cell and a number
-//   go through the sort, and the squares are placed again after it: by the scatter itself if that reads each only once.
+// Strategy: find each square's cell, sort the squares by it, write their weights in that order, and run the scatter of
+//   scatter.cuh. Only a cell and a number go through the sort, and the squares are placed again after it.
 // Bound: memory for the sort and the weights, and the caches for the scatter.
 // Determinism: the sort is stable.
 #include <cub/device/device_radix_sort.cuh>
@@ -29,19 +29,12 @@ struct Round {
     return {stored.Decode(stored.Fetch(query, head, point)).Place(points, square), plane, item, query};
   }
 
-  // The square at this place in the sorted order.
-  __device__ Weighted<A> operator[](int i) const {
-    const Found found = Find(order[i]);
-    return {found.placed.weights(), static_cast<int>(row_length.Quotient(sample_offset(found.item))) + found.query};
-  }
-
   Points<A> points;
   BatchGroups groups;
   BatchMap sample_offset;
   Divisor squares, per_query, queries, members, heads, pixels;
   LongDivisor row_length;
   int first_group, count, cell_count;
-  const int* order;
 };
 
 // Also empties every list. A square with no tap on the map goes to any cell of its plane, where it adds nothing.
@@ -57,28 +50,17 @@ __global__ __launch_bounds__(kThreads) void FindCellsKernel(const __grid_constan
   cells[number] = found.plane * round.pixels.value() + pixel, numbers[number] = number;
 }
 
-// Fills the lists, and with `kStores` also `squares`.
-template <bool kStores, typename A>
-__global__ __launch_bounds__(kThreads) void ListKernel(const __grid_constant__ Round<A> round, const uint32_t* cells,
-                                                       List* lists, const StoredSquares<A> squares) {
-  constexpr int kEach = kStores ? 1 : 4;
-  uint32_t before[kEach], own[kEach];
-#pragma unroll
-  for (int k = 0; k < kEach; ++k) {
-    const int i = Min<int>((blockIdx.x * kEach + k) * kThreads + threadIdx.x, round.count - 1);
-    before[k] = cells[Max(i - 1, 0)], own[k] = cells[i];
-  }
-#pragma unroll
-  for (int k = 0; k < kEach; ++k) {
-    const int i = (blockIdx.x * kEach + k) * kThreads + threadIdx.x;
-    if (i >= round.count) return;
-    if constexpr (kStores) {
-      const Weighted<A> square = round[i];
-      squares.weights[i] = square.weights, squares.rows[i] = square.row;
-    }
-    if (before[k] != own[k]) lists[before[k]].end = lists[own[k]].begin = i;
-    if (i + 1 == round.count) lists[own[k]].end = round.count;
-  }
+template <typename T, typename A>
+__global__ __launch_bounds__(kThreads) void DescribeKernel(const __grid_constant__ Round<A> round, const int* numbers,
+                                                           const SortedSquares<T> sorted) {
+  const int i = blockIdx.x * kThreads + threadIdx.x;
+  if (i >= sorted.count) return;
+  const uint32_t before = sorted.cells[Max(i - 1, 0)], cell = sorted.cells[i];
+  const auto found = round.Find(numbers[i]);
+  sorted.weights[i] = found.placed.weights();
+  sorted.rows[i] = static_cast<int>(round.row_length.Quotient(round.sample_offset(found.item))) + found.query;
+  if (before != cell) sorted.lists[before].end = sorted.lists[cell].begin = i;
+  if (i + 1 == sorted.count) sorted.lists[cell].end = sorted.count;
 }
 
 int BitsFor(int count) {
@@ -88,7 +70,7 @@ int BitsFor(int count) {
 }
 
 template <typename T, typename A>
-void RunRound(CudaStream stream, const GradMapParams<T>& params, Round<A> round, int map_count) {
+void RunRound(CudaStream stream, const GradMapParams<T>& params, const Round<A>& round, int map_count) {
   const Points<A>& points = params.points;
   const Scratch scratch = {params.per_item.data, params.per_item.bytes * points.batch}, spare = params.per_call;
   List* const lists = reinterpret_cast<List*>(params.table);
@@ -114,21 +96,12 @@ void RunRound(CudaStream stream, const GradMapParams<T>& params, Round<A> round,
     room.Require(bytes);
     CheckCuda(cub::DeviceRadixSort::SortPairs(room.data, bytes, cells, numbers, round.count, 0, bits, stream.handle));
   }
-  round.order = numbers.Current();
-
-  const SortedSquares<T> sorted = {round.count, points.channels, round.pixels,       round.heads, cells.Current(),
-                                   lists,       chunk_sums,      params.samples.data};
-  const StoredSquares<A> stored = {weights, rows};
+  const SortedSquares<T> sorted = {round.count, points.channels, round.pixels, round.heads, cells.Current(),
+                                   weights, rows, lists, chunk_sums, params.samples.data};
+  const int* const order = numbers.Current();
+  Launch(stream, {CeilDiv(count, kThreads), kThreads}, DescribeKernel<T, A>, round, order, sorted);
   T* const maps = params.map + points.map().Offset(round.first_group);
-  const auto scatter = [&](auto shape) {
-    if constexpr (std::is_same_v<decltype(shape), TeamShape<Alone<T>>>) {
-      Launch(stream, {CeilDiv(count, 4 * kThreads), kThreads}, ListKernel<false, A>, round, sorted.cells, lists, stored);
-      ScatterByCell(stream, points, sorted, round, maps, map_count);
-    } else {
-      Launch(stream, {CeilDiv(count, kThreads), kThreads}, ListKernel<true, A>, round, sorted.cells, lists, stored);
-      ScatterByPixel(stream, points, sorted, stored, shape, maps, map_count);
-    }
-  };
+  const auto scatter = [&](auto shape) { Scatter(stream, points, sorted, shape, maps, map_count); };
   WithTeamShape<T>(points, params.samples.data, maps, scatter, kLoadsTogether);
 }
 

@@ -41,7 +41,8 @@ __global__ __launch_bounds__(kThreads,
   __shared__ TapWeights<A> all_dots[kThreads];
   const Points<A>& points = params.points;
   const TeamShape<C>& shape = plan.shape;
-  const auto work = plan.work();
+  const auto work = plan.work(points.queries);
+  if (__all_sync(kAllLanes, work.first_query >= work.end)) return;
   const PointReader<A> stored(points, work.item);
   const int total = plan.entries_of_team(), own_slot = shape.Slot(shape.lane());
   const T* map = params.map[work.item] + points.HeadOffset(points.map(), work.head);
@@ -70,13 +71,11 @@ __global__ __launch_bounds__(kThreads,
     }
   };
 
-  auto next = plan.Fetch(points, stored, work, shape.lane(), 0);
   for (int first = 0; first < total; first += shape.lanes()) {
     int turn = first + shape.lane();
-    const int number = plan.entries.Take(turn), query = plan.Query(work, turn);
-    const bool exists = next.number >= 0;
-    const Point<A> point = stored.Decode(next);
-    if (first + shape.lanes() < total) next = plan.Fetch(points, stored, work, first + shape.lanes() + shape.lane(), 0);
+    const int number = plan.entries.Take(turn), query = work.first_query + turn * work.step;
+    const auto fetched = plan.Fetch(stored, work, first + shape.lane(), 0);
+    const Point<A> point = stored.Decode(fetched);
     A x = 0, y = 0, factor = 0;
     for (int square = 0; square < points.sampler.squares(); ++square) {
       const Placed<A> placed = point.Place(points, square);
@@ -91,7 +90,7 @@ __global__ __launch_bounds__(kThreads,
       const auto gradient = placed.square.Differentiate(dots.values, placed.factor);
       x += gradient.x, y += gradient.y, factor += gradient.factor;
     }
-    if (!exists) continue;
+    if (fetched.number < 0) continue;
     const int64_t index = work.item * points.per_item() + points.Index(query, work.head, number);
     params.grad_coordinates[2 * index] = x, params.grad_coordinates[2 * index + 1] = y;
     if (params.grad_weights) params.grad_weights[index] = factor;
@@ -101,10 +100,10 @@ __global__ __launch_bounds__(kThreads,
 template <typename T, typename C>
 void LaunchGradPoints(CudaStream stream, const GradPointsParams<T>& params, TeamShape<C> shape) {
   const QueryPlan<C> plan(params.points, shape, params.points.per_query);
-  if constexpr (C::kCount == 8 && !std::is_same_v<T, Float16>) {
-    if (KNOB("GK", 0) == 1) return Launch(stream, plan.grid, GradPointsKernel<C, C::kPacks == 2 ? 2 : 3>, params, plan);
+  if constexpr (sizeof(T) == 4 || std::is_same_v<T, BFloat16>) {
+    if (KNOB("GK", 0) == 1) return Launch(stream, plan.grid, GradPointsKernel<C, (sizeof(T) == 4 && C::kWidth + kIsAlone<C> > 1 ? 5 : 3)>, params, plan);
   }
-  Launch(stream, plan.grid, GradPointsKernel<C, C::kCount == 8 && C::kPacks == 2 ? 3 : kBlocks<T>>, params, plan);
+  Launch(stream, plan.grid, GradPointsKernel<C, kBlocks<T>>, params, plan);
 }
 
 }  // namespace

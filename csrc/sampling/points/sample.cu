@@ -8,7 +8,7 @@
 namespace jo::points {
 namespace {
 
-template <typename C, int kTogether, int kResident, typename T = typename C::Element>
+template <typename C, int kResident, typename T = typename C::Element>
 __global__ __launch_bounds__(kThreads, ResidentBlocks(kThreads, kResident)) void SampleKernel(const __grid_constant__ SampleParams<T> params,
                                                          const __grid_constant__ QueryPlan<C> plan) {
   using A = Wide<T>;
@@ -16,12 +16,13 @@ __global__ __launch_bounds__(kThreads, ResidentBlocks(kThreads, kResident)) void
   __shared__ TapPixels all_pixels[kThreads];
   const Points<A>& points = params.points;
   const TeamShape<C>& shape = plan.shape;
-  const auto work = plan.work();
+  const auto work = plan.work(points.queries);
+  if (!kIsAlone<C> && __all_sync(kAllLanes, work.first_query >= work.end)) return;
   const PointReader<A> stored(points, work.item);
   const int total = plan.entries_of_team(), square_bits = points.sampler.squares() / 2;
 
   typename PointReader<A>::Fetched next;
-  const auto fetch = [&](int first) { next = plan.Fetch(points, stored, work, first + shape.lane(), square_bits); };
+  const auto fetch = [&](int first) { next = plan.Fetch(stored, work, first + shape.lane(), square_bits); };
   const auto place = [&](int first) {
     const Point<A> point = stored.Decode(next);
     if (first + shape.lanes() < total) fetch(first + shape.lanes());
@@ -43,26 +44,18 @@ __global__ __launch_bounds__(kThreads, ResidentBlocks(kThreads, kResident)) void
     if (places) fetch(0);
     for (int first = 0; first < total; first += shape.lanes()) {
       if (places) place(first);
-      const int count = Min(shape.lanes(), total - first);
 #pragma unroll 1
-      for (int lane = 0; lane < count; lane += kTogether) {
-        typename C::Values values[kTogether][4];
+      for (int lane = 0; lane < Min(shape.lanes(), total - first); ++lane) {
+        typename C::Values values[4];
+        LoadTaps<C>(reader, all_pixels[shape.Slot(lane)], values);
+        const TapWeights<A> weights = all_weights[shape.Slot(lane)];
 #pragma unroll
-        for (int i = 0; i < kTogether; ++i) {
-          LoadTaps<C>(reader, all_pixels[shape.Slot(i ? Min(lane + i, count - 1) : lane)], values[i]);
-        }
+        for (int tap = 0; tap < 4; ++tap) AddIfKept(values[tap], weights.values[tap], sums);
+        if (--left > 0) continue;
+        if (query < work.end) channels.Store(sums, samples, query, points.samples().strides());
+        query += work.step, left = plan.entries.value();
 #pragma unroll
-        for (int i = 0; i < kTogether; ++i) {
-          const bool real = i == 0 || lane + i < count;
-          const TapWeights<A> weights = all_weights[shape.Slot(real ? lane + i : lane)];
-#pragma unroll
-          for (int tap = 0; tap < 4; ++tap) AddIfKept(values[i][tap], real ? weights.values[tap] : -A(0), sums);
-          if (!real || --left > 0) continue;
-          if (query < points.queries) channels.Store(sums, samples, query, points.samples().strides());
-          query += shape.teams(), left = plan.entries.value();
-#pragma unroll
-          for (A& sum : sums) sum = 0;
-        }
+        for (A& sum : sums) sum = 0;
       }
     }
   }
@@ -71,14 +64,10 @@ __global__ __launch_bounds__(kThreads, ResidentBlocks(kThreads, kResident)) void
 template <typename T, typename C>
 void LaunchSample(CudaStream stream, const SampleParams<T>& params, TeamShape<C> shape) {
   const QueryPlan<C> plan(params.points, shape, params.points.per_query * params.points.sampler.squares());
-  if constexpr (C::kWidth > 1 && sizeof(T) < 8 && sizeof(T) > 1 && !std::is_same_v<T, Float16>) {
-    if (KNOB("SK", 0) == 1) return Launch(stream, plan.grid, SampleKernel<C, 2, C::kPacks == 2 ? 2 : 3>, params, plan);
-    if (KNOB("SK", 0) == 2) return Launch(stream, plan.grid, SampleKernel<C, 1, C::kPacks == 2 ? 3 : 5>, params, plan);
-    if constexpr (C::kCount == 4) {
-      if (KNOB("SK", 0) == 3) return Launch(stream, plan.grid, SampleKernel<C, 2, 4>, params, plan);
-    }
+  if constexpr (sizeof(T) == 4 || std::is_same_v<T, BFloat16>) {
+    if (KNOB("SK", 5) == 5) return Launch(stream, plan.grid, SampleKernel<C, 5>, params, plan);
   }
-  Launch(stream, plan.grid, SampleKernel<C, 1, sizeof(T) == 8 ? 2 : C::kWidth == 1 ? 5 : 4>, params, plan);
+  Launch(stream, plan.grid, SampleKernel<C, kBlocks<T>>, params, plan);
 }
 
 }  // namespace

@@ -11,49 +11,6 @@
 
 namespace jo::points {
 
-// Cuts each level of each head of some maps into tiles.
-class MapTiles {
- public:
-  struct Tile {
-    Level level;
-    int plane, x, y;  // a plane is one head of one map
-  };
-
-  template <typename A>
-  MapTiles(const Points<A>& points, int map_count, int width, int height) : width_(width), height_(height) {
-    int total = 0;
-    for (int i = 0; i < points.level_count; ++i) {
-      const Level& level = points.levels[i];
-      const int across = CeilDiv(level.width, width), count = across * CeilDiv(level.height, height);
-      levels_[i] = {level, Divisor(Max(across, 1)), total, total + count};
-      total += count;
-    }
-    of_plane_ = Divisor(total), count_ = map_count * points.heads * total;
-  }
-
-  JO_HOST_DEVICE int count() const { return count_; }
-  JO_HOST_DEVICE int height() const { return height_; }
-
-  __device__ Tile operator[](int index) const {
-    int tile = of_plane_.Take(index), number = 0;
-    while (tile >= levels_[number].end_tile) ++number;
-    tile -= levels_[number].first_tile;
-    const int x = levels_[number].across.Take(tile) * width_;
-    return {levels_[number].level, index, x, tile * height_};
-  }
-
- private:
-  struct TiledLevel {
-    Level level;
-    Divisor across;
-    int first_tile, end_tile;
-  };
-
-  int width_, height_, count_;
-  Divisor of_plane_;
-  TiledLevel levels_[kMaxLevels];
-};
-
 // A tile's plane of the lists and of the result.
 template <typename T>
 struct Plane {
@@ -74,15 +31,6 @@ struct Plane {
   T* result;
 };
 
-// The weights and rows of the squares, in their sorted order.
-template <typename A>
-struct StoredSquares {
-  TapWeights<A>* weights;
-  int* rows;
-
-  __device__ Weighted<A> operator[](int i) const { return {weights[i], rows[i]}; }
-};
-
 inline constexpr int kLoadsTogether = 4;  // a team has at least as many lanes
 
 // A pixel's entries are the squares after the last chunk of each of its lists, in order of tap.
@@ -99,8 +47,8 @@ struct alignas(2 * sizeof(A)) Entry {
 
 // A block takes a tile that is 2^`width_shift` pixels wide, and each of its teams `turns` of those pixels.
 template <typename C, typename T = typename C::Element>
-__global__ __launch_bounds__(kThreads, C::kCount > 4 && C::kPacks > 1 ? 3 : kBlocks<T>) void SumPixelsKernel(
-    const __grid_constant__ SortedSquares<T> sorted, const StoredSquares<Wide<T>> squares, const TeamShape<C> shape,
+__global__ __launch_bounds__(kThreads, kBlocks<T>) void SumPixelsKernel(
+    const __grid_constant__ SortedSquares<T> sorted, const TeamShape<C> shape,
     const __grid_constant__ MapTiles tiles, T* const maps, const int width_shift, const int turns) {
   using A = Wide<T>;
   struct alignas(16) Entries {
@@ -133,7 +81,7 @@ __global__ __launch_bounds__(kThreads, C::kCount > 4 && C::kPacks > 1 ? 3 : kBlo
     const int tap = (number >= lists.ends[0]) + (number >= lists.ends[1]) + (number >= lists.ends[2]);
     if (number >= lists.ends[3]) return {-A(0), 0};
     const int square = lists.squares[tap] + number;
-    return {squares.weights[square].values[tap], squares.rows[square]};
+    return {sorted.weights[square].values[tap], sorted.rows[square]};
   };
 
   for (int slice = 0; slice < shape.slices(); ++slice) {
@@ -174,9 +122,9 @@ __global__ __launch_bounds__(kThreads, C::kCount > 4 && C::kPacks > 1 ? 3 : kBlo
 }
 
 // A warp walks down a tile. It starts one cell above it, and its first lane is one cell to the left of it.
-template <typename Squares, typename T>
+template <typename T>
 __global__ __launch_bounds__(kThreads, kBlocks<T>) void SumCellsKernel(const __grid_constant__ SortedSquares<T> sorted,
-                                                                       const __grid_constant__ Squares squares,
+                                                                       
                                                                        const __grid_constant__ MapTiles tiles,
                                                                        T* const maps) {
   using C = Alone<T>;
@@ -194,7 +142,7 @@ __global__ __launch_bounds__(kThreads, kBlocks<T>) void SumCellsKernel(const __g
       const List list = next;
       next = plane.ListAt(x, y + 1);
 #pragma unroll 1
-      for (int i = list.end - list.rest(); i < list.end; ++i) AddSquare(squares[i], reader, sums);
+      for (int i = list.end - list.rest(); i < list.end; i += 2) sorted.template AddSquares<2>(i, list.end, reader, sums);
       if (list.chunks() > 0) {
 #pragma unroll
         for (int tap = 0; tap < 4; ++tap) sorted.AddChunks(list, tap, channels, sums[tap]);
@@ -212,13 +160,13 @@ __global__ __launch_bounds__(kThreads, kBlocks<T>) void SumCellsKernel(const __g
 
 // These two write `map_count` maps, whose sizes are those in `points`.
 template <typename T, typename C>
-void ScatterByPixel(CudaStream stream, const Points<Wide<T>>& points, const SortedSquares<T>& sorted,
-                    const StoredSquares<Wide<T>>& squares, TeamShape<C> shape, T* maps, int map_count) {
-  SumChunks(stream, sorted, squares, shape);
+void Scatter(CudaStream stream, const Points<Wide<T>>& points, const SortedSquares<T>& sorted,
+TeamShape<C> shape, T* maps, int map_count) {
+  SumChunks(stream, sorted, shape);
   // Several turns share the wait for the lists, as long as enough blocks are left and a pixel has few squares.
   const int64_t cells = int64_t{map_count} * points.heads * points.pixels;
-  int turns = Min(shape.lanes(), KNOB("TURNS", 8));
-  while (turns > 1 && cells * shape.lanes() < int64_t{turns} * (KNOB("ENOUGHP", 1024) << 10)) turns /= 2;
+  int turns = Min(shape.lanes(), kMostTurns);
+  while (turns > 1 && cells * shape.lanes() < int64_t{turns} * kEnoughThreads / 2) turns /= 2;
 
   // Nearly square, so that most lists serve all their pixels from one block, but no larger than a thin map.
   const int area = turns * shape.teams();
@@ -229,17 +177,17 @@ void ScatterByPixel(CudaStream stream, const Points<Wide<T>>& points, const Sort
   while (4 << 2 * width_shift <= area) ++width_shift;
   while (width_shift > 0 && 1 << (width_shift - 1) >= widest) --width_shift;
   while (area >> (width_shift + 1) >= tallest) ++width_shift;
-  const MapTiles tiles(points, map_count, 1 << width_shift, area >> width_shift);
-  Launch(stream, {tiles.count(), kThreads}, SumPixelsKernel<C>, sorted, squares, shape, tiles, maps, width_shift, turns);
+  const MapTiles tiles(points, map_count * points.heads, 1 << width_shift, area >> width_shift);
+  Launch(stream, {tiles.count(), kThreads}, SumPixelsKernel<C>, sorted, shape, tiles, maps, width_shift, turns);
 }
 
-template <typename T, typename Squares>
-void ScatterByCell(CudaStream stream, const Points<Wide<T>>& points, const SortedSquares<T>& sorted,
-                   const Squares& squares, T* maps, int map_count) {
-  SumChunks(stream, sorted, squares, TeamShape<Alone<T>>(points.channels));
-  const MapTiles tiles(points, map_count, kWarpSize - 1, KNOB("CELLH", 8));
+template <typename T>
+void Scatter(CudaStream stream, const Points<Wide<T>>& points, const SortedSquares<T>& sorted, TeamShape<Alone<T>> shape,
+             T* maps, int map_count) {
+  SumChunks(stream, sorted, shape);
+  const MapTiles tiles(points, map_count * points.heads, kWarpSize - 1, KNOB("CELLH", 8));
   const Grid grid = {CeilDiv(tiles.count(), kThreads / kWarpSize), kThreads};
-  Launch(stream, grid, SumCellsKernel<Squares, T>, sorted, squares, tiles, maps);
+  Launch(stream, grid, SumCellsKernel<T>, sorted, tiles, maps);
 }
 
 }  // namespace jo::points

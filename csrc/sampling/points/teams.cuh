@@ -4,7 +4,7 @@
 #include "csrc/common/channels.cuh"
 #include "csrc/common/divisor.h"
 #include "csrc/common/launch.cuh"
-#include "csrc/sampling/points/points.h"
+#include "csrc/sampling/points/map_tiles.cuh"
 
 namespace jo::points {
 
@@ -17,14 +17,12 @@ inline constexpr int kEnoughThreads = 1 << 21;  // several waves on a large GPU
 template <typename T>
 inline constexpr int kBlocks = sizeof(T) < 8 ? 4 : 2;
 
-// A thread takes 16 bytes of a pixel, or one channel of it. With few channels or channels first, a thread is a team by
+// A thread takes 16 bytes of a pixel, or four channels one at a time. With few channels or channels first, a thread is a team by
 // itself, so that neighbouring threads read neighbouring pixels.
 template <typename T>
 using Packed = Channels<T, 16 / sizeof(T), 16 / sizeof(T)>;
 template <typename T>
-using Single = Channels<T, 1, 1>;
-template <typename T>
-using Loose = Channels<T, 2, 1>;
+using Loose = Channels<T, 4, 1>;
 template <typename T>
 using Alone = Channels<T, 3, 1>;
 
@@ -37,7 +35,6 @@ class TeamShape {
  public:
   explicit TeamShape(int channels, int least_lanes = 1) {
     while (!kIsAlone<C> && 1 << shift_ < Max(LanesFor<C>(channels), least_lanes)) ++shift_;
-    swaps_ = KNOB("SWAP", 1) && shift_ == 2;
     slices_ = CeilDiv(channels, lanes() * C::kCount);
   }
 
@@ -48,11 +45,7 @@ class TeamShape {
 
   __device__ int lane() const { return threadIdx.x & (lanes() - 1); }
   __device__ int team() const { return threadIdx.x >> shift(); }
-  __device__ C Slice(int slice, int channels) const {
-    C own(slice, lane(), lanes(), channels);
-    if (C::kPacks == 2 && C::kWidth > 1 && swaps_ && team() % 2) own.SwapPacks();
-    return own;
-  }
+  __device__ C Slice(int slice, int channels) const { return C(slice, lane(), lanes(), channels); }
 
   // The place in shared memory of what a lane of this team holds. A warp's teams read neighbouring places at once.
   __device__ int Slot(int lane) const {
@@ -61,7 +54,6 @@ class TeamShape {
 
  private:
   int shift_ = 0, slices_;
-  bool swaps_;
 };
 
 // Calls `launch` with the TeamShape that suits these arrays.
@@ -72,17 +64,10 @@ void WithTeamShape(const Points<Wide<T>>& points, const T* a, const Sampled<T>* 
     const bool whole = head.IsPacked(b) && Pack<T, 4>::IsAligned(a);
     if (whole) return launch(TeamShape<Channels<T, 4, 4>>(points.channels));
   } else if (head.IsPacked(a) && head.IsPacked(b)) {
-    if constexpr (std::is_same_v<T, float>) {
-      if (KNOB("WIDE", 1) && points.channels >= 32) return launch(TeamShape<PackedChannels<T>>(points.channels, least_lanes));
-    }
     return launch(TeamShape<Packed<T>>(points.channels, least_lanes));
   }
   if (points.channels_first || points.channels <= Alone<T>::kCount) return launch(TeamShape<Alone<T>>(points.channels));
-  if constexpr (std::is_same_v<T, float>) {
-    if (KNOB("LOOSE", 2) == 2) return launch(TeamShape<Loose<T>>(points.channels, least_lanes));
-    if (KNOB("LOOSE", 2) == 4) return launch(TeamShape<Channels<T, 4, 1>>(points.channels, least_lanes));
-  }
-  launch(TeamShape<Single<T>>(points.channels, least_lanes));
+  launch(TeamShape<Loose<T>>(points.channels, least_lanes));
 }
 
 template <typename T>
@@ -210,49 +195,61 @@ __device__ void AddIfKept(const Values& values, A weight, A (&sums)[kCount]) {
 // call to share the cost of starting.
 template <typename C>
 struct QueryPlan {
-  template <typename A>
-  QueryPlan(const Points<A>& points, TeamShape<C> shape, int entries_of_query)
-      : shape(shape),
-        turns(CountTurns(points, shape, entries_of_query)),
-        entries(entries_of_query),
-        heads(points.heads),
-        tiles(CeilDiv(points.queries, turns * shape.teams())),
-        grid{int64_t{points.batch} * tiles.value() * points.heads, kThreads} {}
+  static constexpr int kWidthShift = 3;
 
   template <typename A>
-  static int CountTurns(const Points<A>& points, TeamShape<C> shape, int entries_of_query) {
+  QueryPlan(const Points<A>& points, TeamShape<C> shape, int entries_of_query) : shape(shape), entries(entries_of_query) {
+    // A head's pixel may fill only half the banks of L1. Two neighbouring teams then take two heads.
+    pairs_heads = KNOB("HP", 1) && points.channels * sizeof(typename C::Element) == 64 && points.heads % 2 == 0;
+    const int at_once = shape.teams() >> head_shift();
     const int64_t threads = int64_t{points.batch} * points.queries * points.heads * shape.lanes();
     const int64_t wanted = Max<int64_t>(shape.lanes() / entries_of_query, threads / (KNOB("ENOUGH", 2048) << 10));
-    return Clamp<int64_t>(wanted, 1, Clamp(points.queries / shape.teams(), 1, kMostTurns));
+    turns = Clamp<int64_t>(wanted, 1, Clamp(points.queries / at_once, 1, kMostTurns));
+    heads = Divisor(points.heads >> head_shift()), tiles = Divisor(CeilDiv(points.queries, turns * at_once));
+
+    // With a query for each pixel, as in an encoder, those above and below are neighbours too.
+    width_shift = KNOB("QTW", 3);
+    if (width_shift && points.queries == points.pixels && entries_of_query > 4 && at_once >= 1 << width_shift) {
+      const MapTiles found(points, 1, 1 << width_shift, turns * at_once >> width_shift);
+      if (found.count() < tiles.value() * int64_t{3} / 2) squares = found, tiles = Divisor(found.count());
+    }
+    grid = {int64_t{points.batch} * tiles.value() * heads.value(), kThreads};
   }
 
+  JO_HOST_DEVICE int head_shift() const { return C::kWidth == 8 && pairs_heads; }
+
+  // The team's queries are `step` apart, and stop before `end`.
   struct Work {
-    int item, head, first_query;
+    int item, head, first_query, step, end;
   };
 
-  __device__ Work work() const {
+  __device__ Work work(int queries) const {
     int block = blockIdx.x;
-    const int head = heads.Take(block), tile = tiles.Take(block);
-    return {block, head, tile * turns * shape.teams() + shape.team()};
+    const int head = heads.Take(block) << head_shift() | (shape.team() & head_shift()), tile = tiles.Take(block);
+    const int place = shape.team() >> head_shift(), at_once = shape.teams() >> head_shift();
+    if (squares.count() == 0) return {block, head, tile * turns * at_once + place, at_once, queries};
+    const auto [level, plane, left, top] = squares[tile];
+    const int x = left + (place & ((1 << width_shift) - 1)), y = top + (place >> width_shift);
+    const int end = level.first_pixel + level.height * level.width;
+    return {block, head, x < level.width ? level.first_pixel + y * level.width + x : end, (at_once >> width_shift) * level.width, end};
   }
-
-  __device__ int Query(const Work& work, int turn) const { return work.first_query + turn * shape.teams(); }
 
   // Starts to load the point of one of a team's entries, of which each point has 2^`shift`.
   template <typename A>
-  __device__ auto Fetch(const Points<A>& points, const PointReader<A>& stored, const Work& work, int entry,
-                        int shift) const {
-    const int own = entries.Take(entry), query = Query(work, entry);
+  __device__ auto Fetch(const PointReader<A>& stored, const Work& work, int entry, int shift) const {
+    const int own = entries.Take(entry), query = work.first_query + entry * work.step;
     typename PointReader<A>::Fetched fetched;
-    if (entry < turns && query < points.queries) fetched = stored.Fetch(query, work.head, own >> shift);
+    if (entry < turns && query < work.end) fetched = stored.Fetch(query, work.head, own >> shift);
     return fetched;
   }
 
   __device__ int entries_of_team() const { return turns * entries.value(); }
 
   TeamShape<C> shape;
-  int turns;
+  int turns, width_shift;
+  bool pairs_heads;
   Divisor entries, heads, tiles;
+  MapTiles squares;  // of queries, if there are any
   Grid grid;
 };
 

@@ -150,8 +150,8 @@ __device__ Edges<A> EdgeByEdge(const RoiGradRoisParams<T>& params, const Plan& p
   return totals;
 }
 
-template <typename C, int kResident, typename T = typename C::Element>
-__global__ __launch_bounds__(kMaxThreads, kResident) void GradRoisKernel(const __grid_constant__ RoiGradRoisParams<T> params,
+template <typename C, typename T = typename C::Element>
+__global__ __launch_bounds__(kMaxThreads, sizeof(T) < 8 ? 3 : 2) void GradRoisKernel(const __grid_constant__ RoiGradRoisParams<T> params,
                                                                  const __grid_constant__ Plan plan) {
   using A = Wide<T>;
   using Reduce = cub::BlockReduce<Edges<A>, kMaxThreads>;
@@ -181,11 +181,8 @@ template <typename C, typename T>
 void LaunchGradRois(CudaStream stream, const RoiGradRoisParams<T>& params) {
   const Plan plan = MakePlan<C>(params.geometry, false, false);
   const int64_t blocks = int64_t{params.geometry.batch} * params.geometry.pooled.count;
-  const Grid grid = {blocks, KNOB("GRT", plan.tiles.value() > 1 ? kMaxThreads : plan.threads), size_t(plan.shared_bytes)};
-  if constexpr (std::is_same_v<C, PackedChannels<float>>) {
-    if (KNOB("GRK", 0)) return Launch(stream, grid, GradRoisKernel<C, 4>, params, plan);
-  }
-  Launch(stream, grid, GradRoisKernel<C, 3>, params, plan);
+  const Grid grid = {blocks, KNOB("GRT", 128), size_t(plan.shared_bytes)};
+  Launch(stream, grid, GradRoisKernel<C>, params, plan);
 }
 
 }  // namespace

@@ -226,7 +226,7 @@ void LaunchPool(CudaStream stream, const RotatedRoiParams<T>& params) {
   Plan plan = MakePlan<C>(geometry, kStaged ? 512 / kBytes : kWarpSize, Clamp<int64_t>(each, 8, kMostBins<A>));
   plan.room = geometry.sampling_ratio > 0 ? Min(4 * geometry.sampling_ratio * geometry.sampling_ratio, kMostTaps) : kMostTaps;
   plan.stage_at = CeilDiv<int>(plan.room * plan.bins * sizeof(Tap<A>), 16) * 16;
-  const int lanes = plan.lanes.value(), passes = CeilDiv(plan.bins, KNOB("RT", kThreads) / lanes);
+  const int lanes = plan.lanes.value(), passes = CeilDiv(plan.bins, (kBytes <= 16 ? kThreads / 2 : kThreads) / lanes);
   const int threads = CeilDiv(CeilDiv(plan.bins, passes) * lanes, kWarpSize) * kWarpSize;
   const size_t bytes = plan.stage_at + (kStaged ? (plan.bins | 1) * lanes * kBytes : 0);
   Launch(stream, {rois * plan.tiles.value(), threads, bytes}, PoolKernel<C, kStaged>, params, plan);

@@ -71,7 +71,8 @@ def _resize(maps: Array, rows: _Samples, columns: _Samples) -> Array:
 
     # The barriers keep XLA from working out the samples and the pass along x again for each pixel.
     maps, rows, columns = lax.optimization_barrier((maps, rows, columns))
-    wide = lax.optimization_barrier(jax.vmap(lambda *args: along(1, *args))(maps, columns))
+    wide = jax.vmap(lambda *args: along(1, *args))(maps, columns)
+    wide = lax.optimization_barrier(wide.ravel()).reshape(wide.shape)  # flat, or XLA on a GPU stores it transposed
     return jax.vmap(lambda *args: along(0, *args))(wide, rows)
 
 

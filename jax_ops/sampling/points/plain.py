@@ -16,7 +16,7 @@ from jax_ops.sampling.taps import sampled_dtype
 
 _HUGE = 1e30  # finite after scaling
 _FARTHEST_REFLECTED = 2**20
-_FEW_CHANNELS = 4
+_FEW_CHANNELS, _MOST_GATHERS = 4, 64
 
 # Each tap's weight as a polynomial in x - floor(x), highest power first, by the polynomial's degree.
 _BASES: dict[int, list[list[float]]] = {
@@ -130,6 +130,9 @@ def sample(features: Array, coordinates: Array, weights: Array | None, *, sample
     taps = [(tap.pixel, tap.weight(weights)) for tap in _taps(coordinates.astype(wide), (height, width), sampler)]
     if not isinstance(channels, int) or channels > _FEW_CHANNELS:
         taps = jax.lax.optimization_barrier(taps)  # or XLA places each point again for each channel
+    count = coordinates.shape[2]
+    if isinstance(count, int) and 0 < count * len(taps) <= _MOST_GATHERS:  # XLA's reduction takes three times as long
+        taps = [(pixel[..., k : k + 1], weight[..., k : k + 1]) for k in range(count) for pixel, weight in taps]
     samples = _total(_read(features, pixel, sampler) * weight[..., None] for pixel, weight in taps).sum(2)
     return [(jnp.moveaxis(samples, 0, -1) if sampler.channels_first else samples).astype(sampled_dtype(features.dtype))]
 
