@@ -49,6 +49,15 @@ class Channels {
       return Load([&](const T* start) { return Advance(start, pixel, pixel_bytes_); });
     }
 
+    // For one pack of 16 bytes. In C++ the compiler would branch.
+    __device__ void LoadIf(bool wanted, int pixel, Values& values) const {
+      uint4 words = BitCast<uint4>(values);
+      asm("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+          : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)
+          : "l"(Advance(starts_[0], pixel, pixel_bytes_)), "r"(int{wanted}));
+      values = BitCast<Values>(words);
+    }
+
     // Starts to bring these channels into L2.
     __device__ void Prefetch(int pixel) const {
 #pragma unroll

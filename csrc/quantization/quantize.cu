@@ -79,17 +79,23 @@ __device__ void FindScales(const Params& params, const Tile& tile, uint32_t (&ma
 #pragma unroll
     for (uint32_t& most : maxima) most = Max(most, __shfl_xor_sync(kAllLanes, most, step));
   }
-  if (slots.row_shift == 0 && wanted <= Layout::kLaneShift && !params.table) {
+  const bool in_warp = slots.row_shift == 0 && wanted <= Layout::kLaneShift;
+  if (in_warp && std::is_same_v<Layout, InOrder>) {  // with shorter runs, too many lanes would repeat each scale
     return of_tile.WithMaker([&](auto make) {
       each_run([&](int run, Place place, bool inside) { scales[run] = make(place, maxima[run], leads && inside); });
     });
   }
 
-  for (int slot = threadIdx.x; slot < slots.count; slot += kThreads) table.maxima[slot] = 0;
-  __syncthreads();
-  each_run([&](int run, Place place, bool inside) {
-    if (leads && inside) atomicMax(&table.maxima[slots.Of(place.row, place.column)], maxima[run]);
-  });
+  const auto slot_of = [&](Place place) { return slots.Of(place.row, place.column); };
+  if (!in_warp) {
+    for (int slot = threadIdx.x; slot < slots.count; slot += kThreads) table.maxima[slot] = 0;
+    __syncthreads();
+    each_run([&](int run, Place place, bool inside) {
+      if (leads && inside) atomicMax(&table.maxima[slot_of(place)], maxima[run]);
+    });
+  } else if (leads) {
+    each_run([&](int run, Place place, bool) { table.maxima[slot_of(place)] = maxima[run]; });
+  }
   __syncthreads();
   of_tile.WithMaker([&](auto make) {
 #pragma unroll 1
@@ -98,9 +104,7 @@ __device__ void FindScales(const Params& params, const Tile& tile, uint32_t (&ma
     }
   });
   __syncthreads();
-  each_run([&](int run, Place place, bool inside) {
-    scales[run] = table.scales[inside ? slots.Of(place.row, place.column) : 0];
-  });
+  each_run([&](int run, Place place, bool) { scales[run] = table.scales[slot_of(place)]; });
 }
 
 template <int kBytes>
@@ -219,11 +223,11 @@ __device__ uint32_t Convert(const Params& params, const Tile& tile, const Runs<T
 }
 
 // `T` is the type of the matrix. Random rounding is bound by its arithmetic, so it holds every type as floats.
-template <Mode kMode, bool kRandom, typename T>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? 2 : kMode == Mode::kOneCopy ? 4 : 3)
+template <Mode kMode, bool kRandom, typename T, int kR = 3>
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? 2 : kMode == Mode::kOneCopy ? 4 : kR)
     QuantizeKernel(const __grid_constant__ Params params, const Tiles tiles) {
   using Layout = std::conditional_t<kMode == Mode::kBothCopies, InSquares<false>, InOrder>;
-  const Tile tile = tiles[blockIdx.x];
+  const Tile tile = tiles[kMode == Mode::kBothCopies ? tiles.DownBands(blockIdx.x, params.bands) : blockIdx.x];
   Runs<T, Layout::kRun> runs;
   const auto load = [&](const auto* x) { runs.template Load<Layout>(params, tile, x); };
   if constexpr (kRandom) {
@@ -241,6 +245,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? 2 : kMode == Mode::
 
 template <bool kRandom, typename T>
 auto KernelFor(const Params& params) {
+  if constexpr (std::is_same_v<T, BFloat16>) if (params.both && KNOB("QR", 3) == 4) return QuantizeKernel<Mode::kBothCopies, kRandom, T, 4>;
   if (params.both) return QuantizeKernel<Mode::kBothCopies, kRandom, T>;
   return params.fake ? QuantizeKernel<Mode::kFake, kRandom, T> : QuantizeKernel<Mode::kOneCopy, kRandom, T>;
 }
@@ -248,7 +253,7 @@ auto KernelFor(const Params& params) {
 }  // namespace
 
 void Quantize(CudaStream stream, const Params& given) {
-  Params params = given; params.table = KNOB("QT", 0);
+  Params params = given; params.bands = KNOB("QB", 1);
   if (params.amax) CheckCuda(cudaMemsetAsync(params.amax, 0, params.batch * sizeof(uint32_t), stream.handle));
   const Tiles tiles(params, kTileShift, /*width_shift=*/9);
   const auto nearest = [&](const auto* x) { return KernelFor<false, std::decay_t<decltype(*x)>>(params); };

@@ -16,7 +16,6 @@ constexpr int kAcross = 4, kDown = 4;                     // pixels that a lane 
 
 struct Bands {
   Divisor per_roi, rois_per_item;
-  int prefetch;
 };
 
 struct alignas(8) RowTap {
@@ -41,14 +40,6 @@ __device__ int ListTaps(const RoiAxis<float>& axis, int p, int first, RowTap* ta
   if (Lane() < kDown) taps[__popc(lanes) + Lane()] = {first, 0};
   __syncwarp();
   return __popc(lanes);
-}
-
-// Starts to bring the first rows of bin `p` into L2, while the weights are worked out.
-__device__ void Prefetch(const RoiRegion<float>& region, int p, const uint8_t* top, int count) {
-  const Range rows = region.y.Span(p);
-  if (Lane() >= rows.size() || rows.size() > region.y.MaxTaps()) return;
-  const uint8_t* const row = top + int64_t{rows.begin + Lane()} * region.x.size();
-  for (int j = 0; j < count + 63; j += 64) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + Min(j, count - 1)));
 }
 
 // Sums the rows of bin `p` into `line`, for `count` columns from that of `top` on.
@@ -85,8 +76,7 @@ __device__ void SumColumns(const RoiRegion<float>& region, int p, const uint8_t*
   __syncwarp();
 }
 
-template <int kResident>
-__global__ __launch_bounds__(kThreads, ResidentBlocks(kThreads, kResident)) void CropKernel(const __grid_constant__ CropParams params, const Bands bands) {
+__global__ __launch_bounds__(kThreads, ResidentBlocks(kThreads, 5)) void CropKernel(const __grid_constant__ CropParams params, const Bands bands) {
   __shared__ Shared shared;
   const Planes& bins = params.geometry.pooled;
   int item = blockIdx.x;
@@ -113,12 +103,14 @@ __global__ __launch_bounds__(kThreads, ResidentBlocks(kThreads, kResident)) void
       const int taps = Lane() < count ? Min(own.size() - done, room) : 0;
       const int columns = Min(end - begin - done, kColumns);
       const uint8_t* const top = params.Row(item, region.image, 0) + begin + done;
-      if (has_row && bands.prefetch) Prefetch(region, p, top, columns);
       if (first + done > 0) __syncthreads();
-      for (int i = WarpNumber(); i < taps; i += kWarps) {
-        float weight[1];
-        region.x.Weights(first + Lane(), own.begin + done + i, weight);
-        shared.weights[i * count + Lane()] = weight[0];
+      for (int i = WarpNumber() * kAcross; i < taps; i += kWarps * kAcross) {
+        float weights[kAcross];
+        region.x.Weights(first + Lane(), own.begin + done + i, weights);
+#pragma unroll
+        for (int k = 0; k < kAcross; ++k) {
+          if (i + k < taps) shared.weights[(i + k) * count + Lane()] = weights[k];
+        }
       }
       if (has_row) SumColumns(region, p, top, columns, shared.taps[WarpNumber()], line);
       __syncthreads();
@@ -134,7 +126,7 @@ void CropMasks(CudaStream stream, const CropParams& params) {
   const Planes& bins = params.geometry.pooled;
   const int per_roi = CeilDiv(bins.height, kWarps);
   const Grid grid = {int64_t{params.geometry.batch} * bins.count * per_roi, kThreads};
-  Launch(stream, grid, KNOB("CK", 5) == 4 ? CropKernel<4> : KNOB("CK", 5) == 5 ? CropKernel<5> : CropKernel<6>, params, Bands{Divisor(per_roi), Divisor(bins.count), KNOB("CP", 1)});
+  Launch(stream, grid, CropKernel, params, Bands{Divisor(per_roi), Divisor(bins.count)});
 }
 
 }  // namespace jo

@@ -12,6 +12,7 @@ namespace jo {
 namespace {
 
 constexpr int kThreads = 256;
+constexpr int kBandBytes = 32 << 10;  // twice this is a sixth faster for a box that fills the image, else a tenth slower
 constexpr int kColumns = 3;  // that a thread walks down together
 constexpr int kMaxRows = 64;
 constexpr int kMaxCells = 4096;  // a band's cells fit if the image is four times the map's size, as in YOLO
@@ -94,7 +95,7 @@ __global__ __launch_bounds__(kThreads) void DrawKernel(const __grid_constant__ P
 
 template <typename Params>
 void DrawMasks(CudaStream stream, const Params& params) {
-  const int rows = Clamp((KNOB("BAND", 32) << 10) / params.width, 1, kMaxRows), per_mask = CeilDiv(params.height, rows);
+  const int rows = Clamp(kBandBytes / params.width, 1, kMaxRows), per_mask = CeilDiv(params.height, rows);
   const Grid grid = {int64_t{params.batch} * params.count * per_mask, kThreads};
   Launch(stream, grid, DrawKernel<Params>, params, Bands{Divisor(per_mask), Divisor(params.count), rows});
 }

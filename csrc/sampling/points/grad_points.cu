@@ -31,9 +31,13 @@ __device__ void AddOverTeam(const A (&values)[4], int lane, int lanes, TapWeight
   if (lane < 4) totals.values[lane] += sum;
 }
 
-template <typename C, int kResident, typename T = typename C::Element>
+// The most blocks whose registers do not spill.
+template <typename C>
+constexpr int kResident = sizeof(typename C::Element) == 8 ? 2 : kIsAlone<C> ? 5 : C::kWidth == 4 ? 4 : 3;
+
+template <typename C, typename T = typename C::Element>
 __global__ __launch_bounds__(kThreads,
-                             kResident) void GradPointsKernel(const __grid_constant__ GradPointsParams<T> params,
+                             ResidentBlocks(kThreads, kResident<C>)) void GradPointsKernel(const __grid_constant__ GradPointsParams<T> params,
                                                                const __grid_constant__ QueryPlan<C> plan) {
   using A = Wide<T>;
   __shared__ TapPixels all_pixels[kThreads];
@@ -41,8 +45,7 @@ __global__ __launch_bounds__(kThreads,
   __shared__ TapWeights<A> all_dots[kThreads];
   const Points<A>& points = params.points;
   const TeamShape<C>& shape = plan.shape;
-  const auto work = plan.work(points.queries);
-  if (__all_sync(kAllLanes, work.first_query >= work.end)) return;
+  const auto work = plan.work();
   const PointReader<A> stored(points, work.item);
   const int total = plan.entries_of_team(), own_slot = shape.Slot(shape.lane());
   const T* map = params.map[work.item] + points.HeadOffset(points.map(), work.head);
@@ -74,7 +77,7 @@ __global__ __launch_bounds__(kThreads,
   for (int first = 0; first < total; first += shape.lanes()) {
     int turn = first + shape.lane();
     const int number = plan.entries.Take(turn), query = work.first_query + turn * work.step;
-    const auto fetched = plan.Fetch(stored, work, first + shape.lane(), 0);
+    const auto fetched = plan.Fetch(points, stored, work, first + shape.lane(), 0);
     const Point<A> point = stored.Decode(fetched);
     A x = 0, y = 0, factor = 0;
     for (int square = 0; square < points.sampler.squares(); ++square) {
@@ -100,10 +103,7 @@ __global__ __launch_bounds__(kThreads,
 template <typename T, typename C>
 void LaunchGradPoints(CudaStream stream, const GradPointsParams<T>& params, TeamShape<C> shape) {
   const QueryPlan<C> plan(params.points, shape, params.points.per_query);
-  if constexpr (sizeof(T) == 4 || std::is_same_v<T, BFloat16>) {
-    if (KNOB("GK", 0) == 1) return Launch(stream, plan.grid, GradPointsKernel<C, (sizeof(T) == 4 && C::kWidth + kIsAlone<C> > 1 ? 5 : 3)>, params, plan);
-  }
-  Launch(stream, plan.grid, GradPointsKernel<C, kBlocks<T>>, params, plan);
+  Launch(stream, plan.grid, GradPointsKernel<C>, params, plan);
 }
 
 }  // namespace

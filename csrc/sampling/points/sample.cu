@@ -8,29 +8,34 @@
 namespace jo::points {
 namespace {
 
-template <typename C, int kResident, typename T = typename C::Element>
+template <typename C, int kResident, bool kSkips, typename T = typename C::Element>
 __global__ __launch_bounds__(kThreads, ResidentBlocks(kThreads, kResident)) void SampleKernel(const __grid_constant__ SampleParams<T> params,
                                                          const __grid_constant__ QueryPlan<C> plan) {
   using A = Wide<T>;
   __shared__ TapWeights<A> all_weights[kThreads];
   __shared__ TapPixels all_pixels[kThreads];
+  __shared__ int2 all_rows[kThreads];
   const Points<A>& points = params.points;
   const TeamShape<C>& shape = plan.shape;
-  const auto work = plan.work(points.queries);
-  if (!kIsAlone<C> && __all_sync(kAllLanes, work.first_query >= work.end)) return;
+  const auto work = plan.work();
   const PointReader<A> stored(points, work.item);
   const int total = plan.entries_of_team(), square_bits = points.sampler.squares() / 2;
 
   typename PointReader<A>::Fetched next;
-  const auto fetch = [&](int first) { next = plan.Fetch(stored, work, first + shape.lane(), square_bits); };
+  TapWeights<A> weights;
+  TapPixels pixels;
+  const auto fetch = [&](int first) { next = plan.Fetch(points, stored, work, first + shape.lane(), square_bits); };
   const auto place = [&](int first) {
     const Point<A> point = stored.Decode(next);
     if (first + shape.lanes() < total) fetch(first + shape.lanes());
     const Placed<A> placed = point.Place(points, (first + shape.lane()) & (points.sampler.squares() - 1));
-    if (!kIsAlone<C>) __syncwarp();
-    all_weights[shape.Slot(shape.lane())] = placed.weights();
-    all_pixels[shape.Slot(shape.lane())] = placed.pixels;
-    if (!kIsAlone<C>) __syncwarp();
+    weights = placed.weights(), pixels = placed.pixels;
+    if (kIsAlone<C>) return;
+    __syncwarp();
+    all_weights[shape.Slot(shape.lane())] = weights;
+    if (kSkips) all_rows[shape.Slot(shape.lane())] = {pixels.values[0], pixels.values[2]};
+    else all_pixels[shape.Slot(shape.lane())] = pixels;
+    __syncwarp();
   };
 
   const T* map = params.map[work.item] + points.HeadOffset(points.map(), work.head);
@@ -44,15 +49,21 @@ __global__ __launch_bounds__(kThreads, ResidentBlocks(kThreads, kResident)) void
     if (places) fetch(0);
     for (int first = 0; first < total; first += shape.lanes()) {
       if (places) place(first);
+      typename C::Values values[4] = {};
 #pragma unroll 1
       for (int lane = 0; lane < Min(shape.lanes(), total - first); ++lane) {
-        typename C::Values values[4];
-        LoadTaps<C>(reader, all_pixels[shape.Slot(lane)], values);
-        const TapWeights<A> weights = all_weights[shape.Slot(lane)];
+        if (!kIsAlone<C>) weights = all_weights[shape.Slot(lane)];
+        if constexpr (kSkips) {
+          const int2 rows = all_rows[shape.Slot(lane)];
+#pragma unroll
+          for (int tap = 0; tap < 4; ++tap) reader.LoadIf(IsKept(weights.values[tap]), (tap / 2 ? rows.y : rows.x) + tap % 2, values[tap]);
+        } else {
+          LoadTaps<C>(reader, kIsAlone<C> ? pixels : all_pixels[shape.Slot(lane)], values);
+        }
 #pragma unroll
         for (int tap = 0; tap < 4; ++tap) AddIfKept(values[tap], weights.values[tap], sums);
         if (--left > 0) continue;
-        if (query < work.end) channels.Store(sums, samples, query, points.samples().strides());
+        if (query < points.queries) channels.Store(sums, samples, query, points.samples().strides());
         query += work.step, left = plan.entries.value();
 #pragma unroll
         for (A& sum : sums) sum = 0;
@@ -64,10 +75,15 @@ __global__ __launch_bounds__(kThreads, ResidentBlocks(kThreads, kResident)) void
 template <typename T, typename C>
 void LaunchSample(CudaStream stream, const SampleParams<T>& params, TeamShape<C> shape) {
   const QueryPlan<C> plan(params.points, shape, params.points.per_query * params.points.sampler.squares());
-  if constexpr (sizeof(T) == 4 || std::is_same_v<T, BFloat16>) {
-    if (KNOB("SK", 5) == 5) return Launch(stream, plan.grid, SampleKernel<C, 5>, params, plan);
+  constexpr int kResident = sizeof(T) < 8 && (kIsAlone<C> || C::kWidth == 4) ? 5 : kBlocks<T>;
+  if constexpr (std::is_same_v<C, Packed<float>> || std::is_same_v<C, Packed<BFloat16>>) {
+    if (KNOB("SK", 1) == 1) return Launch(stream, plan.grid, SampleKernel<C, kResident, true>, params, plan);
+    if (KNOB("SK", 1) == 2) return Launch(stream, plan.grid, SampleKernel<C, kResident + 1, true>, params, plan);
   }
-  Launch(stream, plan.grid, SampleKernel<C, kBlocks<T>>, params, plan);
+  if constexpr (std::is_same_v<C, Alone<float>>) {
+    if (KNOB("SK", 1) == 2) return Launch(stream, plan.grid, SampleKernel<C, 6, false>, params, plan);
+  }
+  Launch(stream, plan.grid, SampleKernel<C, kResident, false>, params, plan);
 }
 
 }  // namespace

@@ -11,6 +11,49 @@
 
 namespace jo::points {
 
+// Cuts the levels of some planes into tiles. A plane is one head of one map.
+class MapTiles {
+ public:
+  struct Tile {
+    Level level;
+    int plane, x, y;
+  };
+
+  template <typename A>
+  MapTiles(const Points<A>& points, int planes, int width, int height) : width_(width), height_(height) {
+    int total = 0;
+    for (int i = 0; i < points.level_count; ++i) {
+      const Level& level = points.levels[i];
+      const int across = CeilDiv(level.width, width), count = across * CeilDiv(level.height, height);
+      levels_[i] = {level, Divisor(Max(across, 1)), total, total + count};
+      total += count;
+    }
+    of_plane_ = Divisor(Max(total, 1)), count_ = planes * total;
+  }
+
+  JO_HOST_DEVICE int count() const { return count_; }
+  JO_HOST_DEVICE int height() const { return height_; }
+
+  __device__ Tile operator[](int index) const {
+    int tile = of_plane_.Take(index), number = 0;
+    while (tile >= levels_[number].end_tile) ++number;
+    tile -= levels_[number].first_tile;
+    const int x = levels_[number].across.Take(tile) * width_;
+    return {levels_[number].level, index, x, tile * height_};
+  }
+
+ private:
+  struct TiledLevel {
+    Level level;
+    Divisor across;
+    int first_tile, end_tile;
+  };
+
+  int width_, height_, count_;
+  Divisor of_plane_;
+  TiledLevel levels_[kMaxLevels];
+};
+
 // A tile's plane of the lists and of the result.
 template <typename T>
 struct Plane {
@@ -46,8 +89,8 @@ struct alignas(2 * sizeof(A)) Entry {
 };
 
 // A block takes a tile that is 2^`width_shift` pixels wide, and each of its teams `turns` of those pixels.
-template <typename C, typename T = typename C::Element>
-__global__ __launch_bounds__(kThreads, kBlocks<T>) void SumPixelsKernel(
+template <typename C, int kResident, typename T = typename C::Element>
+__global__ __launch_bounds__(kThreads, ResidentBlocks(kThreads, kResident)) void SumPixelsKernel(
     const __grid_constant__ SortedSquares<T> sorted, const TeamShape<C> shape,
     const __grid_constant__ MapTiles tiles, T* const maps, const int width_shift, const int turns) {
   using A = Wide<T>;
@@ -178,14 +221,19 @@ TeamShape<C> shape, T* maps, int map_count) {
   while (width_shift > 0 && 1 << (width_shift - 1) >= widest) --width_shift;
   while (area >> (width_shift + 1) >= tallest) ++width_shift;
   const MapTiles tiles(points, map_count * points.heads, 1 << width_shift, area >> width_shift);
-  Launch(stream, {tiles.count(), kThreads}, SumPixelsKernel<C>, sorted, shape, tiles, maps, width_shift, turns);
+  auto kernel = SumPixelsKernel<C, kBlocks<T>>;
+  if constexpr (std::is_same_v<C, Packed<float>>) {
+    if (KNOB("PK", 4) == 5) kernel = SumPixelsKernel<C, 5>;
+    if (KNOB("PK", 4) == 6) kernel = SumPixelsKernel<C, 6>;
+  }
+  Launch(stream, {tiles.count(), kThreads}, kernel, sorted, shape, tiles, maps, width_shift, turns);
 }
 
 template <typename T>
 void Scatter(CudaStream stream, const Points<Wide<T>>& points, const SortedSquares<T>& sorted, TeamShape<Alone<T>> shape,
              T* maps, int map_count) {
   SumChunks(stream, sorted, shape);
-  const MapTiles tiles(points, map_count * points.heads, kWarpSize - 1, KNOB("CELLH", 8));
+  const MapTiles tiles(points, map_count * points.heads, kWarpSize - 1, KNOB("CELLH", 4));
   const Grid grid = {CeilDiv(tiles.count(), kThreads / kWarpSize), kThreads};
   Launch(stream, grid, SumCellsKernel<T>, sorted, tiles, maps);
 }

@@ -4,7 +4,7 @@
 #include "csrc/common/channels.cuh"
 #include "csrc/common/divisor.h"
 #include "csrc/common/launch.cuh"
-#include "csrc/sampling/points/map_tiles.cuh"
+#include "csrc/sampling/points/points.h"
 
 namespace jo::points {
 
@@ -191,65 +191,50 @@ __device__ void AddIfKept(const Values& values, A weight, A (&sums)[kCount]) {
 }
 
 // For the kernels that go by query. A block takes neighbouring queries of one head, since they read much the same
-// pixels. A team takes one of them, or several in turn: to give each of its threads an entry to place, and in a large
+// pixels; square tiles of an encoder's queries gain nothing more. A team takes one of them, or several in turn: to give each of its threads an entry to place, and in a large
 // call to share the cost of starting.
 template <typename C>
 struct QueryPlan {
-  static constexpr int kWidthShift = 3;
-
   template <typename A>
   QueryPlan(const Points<A>& points, TeamShape<C> shape, int entries_of_query) : shape(shape), entries(entries_of_query) {
     // A head's pixel may fill only half the banks of L1. Two neighbouring teams then take two heads.
-    pairs_heads = KNOB("HP", 1) && points.channels * sizeof(typename C::Element) == 64 && points.heads % 2 == 0;
+    pairs_heads =  points.channels * sizeof(typename C::Element) == 64 && points.heads % 2 == 0;
     const int at_once = shape.teams() >> head_shift();
     const int64_t threads = int64_t{points.batch} * points.queries * points.heads * shape.lanes();
     const int64_t wanted = Max<int64_t>(shape.lanes() / entries_of_query, threads / (KNOB("ENOUGH", 2048) << 10));
     turns = Clamp<int64_t>(wanted, 1, Clamp(points.queries / at_once, 1, kMostTurns));
     heads = Divisor(points.heads >> head_shift()), tiles = Divisor(CeilDiv(points.queries, turns * at_once));
-
-    // With a query for each pixel, as in an encoder, those above and below are neighbours too.
-    width_shift = KNOB("QTW", 3);
-    if (width_shift && points.queries == points.pixels && entries_of_query > 4 && at_once >= 1 << width_shift) {
-      const MapTiles found(points, 1, 1 << width_shift, turns * at_once >> width_shift);
-      if (found.count() < tiles.value() * int64_t{3} / 2) squares = found, tiles = Divisor(found.count());
-    }
     grid = {int64_t{points.batch} * tiles.value() * heads.value(), kThreads};
   }
 
   JO_HOST_DEVICE int head_shift() const { return C::kWidth == 8 && pairs_heads; }
 
-  // The team's queries are `step` apart, and stop before `end`.
   struct Work {
-    int item, head, first_query, step, end;
+    int item, head, first_query, step;  // the team's queries are `step` apart
   };
 
-  __device__ Work work(int queries) const {
+  __device__ Work work() const {
     int block = blockIdx.x;
     const int head = heads.Take(block) << head_shift() | (shape.team() & head_shift()), tile = tiles.Take(block);
     const int place = shape.team() >> head_shift(), at_once = shape.teams() >> head_shift();
-    if (squares.count() == 0) return {block, head, tile * turns * at_once + place, at_once, queries};
-    const auto [level, plane, left, top] = squares[tile];
-    const int x = left + (place & ((1 << width_shift) - 1)), y = top + (place >> width_shift);
-    const int end = level.first_pixel + level.height * level.width;
-    return {block, head, x < level.width ? level.first_pixel + y * level.width + x : end, (at_once >> width_shift) * level.width, end};
+    return {block, head, tile * turns * at_once + place, at_once};
   }
 
   // Starts to load the point of one of a team's entries, of which each point has 2^`shift`.
   template <typename A>
-  __device__ auto Fetch(const PointReader<A>& stored, const Work& work, int entry, int shift) const {
+  __device__ auto Fetch(const Points<A>& points, const PointReader<A>& stored, const Work& work, int entry, int shift) const {
     const int own = entries.Take(entry), query = work.first_query + entry * work.step;
     typename PointReader<A>::Fetched fetched;
-    if (entry < turns && query < work.end) fetched = stored.Fetch(query, work.head, own >> shift);
+    if (entry < turns && query < points.queries) fetched = stored.Fetch(query, work.head, own >> shift);
     return fetched;
   }
 
   __device__ int entries_of_team() const { return turns * entries.value(); }
 
   TeamShape<C> shape;
-  int turns, width_shift;
+  int turns;
   bool pairs_heads;
   Divisor entries, heads, tiles;
-  MapTiles squares;  // of queries, if there are any
   Grid grid;
 };
 

@@ -181,7 +181,7 @@ template <typename C, typename T>
 void LaunchGradRois(CudaStream stream, const RoiGradRoisParams<T>& params) {
   const Plan plan = MakePlan<C>(params.geometry, false, false);
   const int64_t blocks = int64_t{params.geometry.batch} * params.geometry.pooled.count;
-  const Grid grid = {blocks, KNOB("GRT", 128), size_t(plan.shared_bytes)};
+  const Grid grid = {blocks, plan.tiles.value() > 1 ? kMaxThreads : plan.threads, size_t(plan.shared_bytes)};
   Launch(stream, grid, GradRoisKernel<C>, params, plan);
 }
 

@@ -128,11 +128,11 @@ def sample(features: Array, coordinates: Array, weights: Array | None, *, sample
     wide = library.computed_in(features.dtype)
     height, width, _, channels = sampler.map_sizes(features.shape)
     taps = [(tap.pixel, tap.weight(weights)) for tap in _taps(coordinates.astype(wide), (height, width), sampler)]
-    if not isinstance(channels, int) or channels > _FEW_CHANNELS:
-        taps = jax.lax.optimization_barrier(taps)  # or XLA places each point again for each channel
     count = coordinates.shape[2]
     if isinstance(count, int) and 0 < count * len(taps) <= _MOST_GATHERS:  # XLA's reduction takes three times as long
         taps = [(pixel[..., k : k + 1], weight[..., k : k + 1]) for k in range(count) for pixel, weight in taps]
+    if not isinstance(channels, int) or channels > _FEW_CHANNELS:
+        taps = jax.lax.optimization_barrier(taps)  # or XLA places each point again for each channel
     samples = _total(_read(features, pixel, sampler) * weight[..., None] for pixel, weight in taps).sum(2)
     return [(jnp.moveaxis(samples, 0, -1) if sampler.channels_first else samples).astype(sampled_dtype(features.dtype))]
 

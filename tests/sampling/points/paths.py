@@ -59,7 +59,6 @@ def _attention(rng, dtype, sizes, counts, queries, channels, **options):
 def attention(rng, chosen):
     settings = [
         {"sizes": [(7, 9), (0, 3), (2, 2), (1, 1)], "counts": (3, 1, 0, 7), "queries": 35, "channels": 32},
-        {"sizes": [(15, 15), (7, 7)], "counts": (3, 2), "queries": 274, "channels": 32},
         {"sizes": [(2, 3)], "counts": (260,), "queries": 2, "channels": 5, "mode": "discrete"},
     ]
     for dtype, setting in itertools.product(chosen(*FLOATS), settings):

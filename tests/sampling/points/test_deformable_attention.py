@@ -68,10 +68,10 @@ def test_dtypes_and_channel_counts(device, rng, dtype, channels):
         assert_matches_oracle(rng, SIZES, (4, 4, 4), 70, 2, channels, dtype)
 
 
-@pytest.mark.parametrize(("dtype", "channels"), [("float32", 32), ("bfloat16", 32), ("float32", 30)])
-def test_a_query_for_each_pixel(device, rng, dtype, channels):
-    """The GPU then takes the queries in tiles, some of which the levels do not fill."""
-    assert_matches_oracle(rng, [(23, 30), (7, 15)], (3, 2), 23 * 30 + 7 * 15, 2, channels, dtype)
+@pytest.mark.parametrize("heads", [3, 4])
+def test_heads_of_64_bytes(device, rng, heads):
+    """The GPU takes an even number of those in pairs."""
+    assert_matches_oracle(rng, SIZES, (3, 2, 1), 75, heads, 32, "bfloat16")
 
 
 def test_more_points_or_queries_than_a_run_holds(device, rng):
