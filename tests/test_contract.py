@@ -22,7 +22,6 @@ from jax_ops.core.options import chosen_implementation
 from jax_ops.extend import derivative_trials, trials
 from jax_ops.extend.subject import Subject
 from jax_ops.extend.trials import collectives
-from jax_ops.core.options import chosen_implementation
 from tests.gradients import floating_leaves, of_floats, with_gradients
 from tests.inputs import assert_close, assert_same
 from tests.specs import CASES

@@ -61,7 +61,8 @@ class Channels {
     // Starts to bring these channels into L2.
     __device__ void Prefetch(int pixel) const {
 #pragma unroll
-      for (const T* start : starts_) asm volatile("prefetch.global.L2 [%0];" ::"l"(Advance(start, pixel, pixel_bytes_)));
+      for (const T* start : starts_)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(Advance(start, pixel, pixel_bytes_)));
     }
 
     __device__ Values AtByte(int64_t offset) const {

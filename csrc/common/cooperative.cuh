@@ -19,7 +19,6 @@ inline bool UsesMps() {
 }
 
 inline bool MayCooperate(CudaStream stream) {
-  if (!KNOB("COOP", 1)) return false;
   if (!DeviceAttribute(cudaDevAttrCooperativeLaunch)) return false;
   if (!UsesMps()) return true;
   // A capture does not know where its graph will be put, so any may end up in a conditional node.

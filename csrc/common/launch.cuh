@@ -8,9 +8,6 @@
 
 #include "csrc/common/device.h"
 
-#include <cstdlib>
-#define KNOB(name, usual) (getenv(name) ? atoi(getenv(name)) : (usual))
-
 namespace jo {
 
 inline constexpr int kWarpSize = 32;

@@ -13,7 +13,8 @@ constexpr int kChunk = kThreads * kPacks * sizeof(Pack<T>) / sizeof(T);
 // Chunks start at the item's first aligned element. The first one also takes the few before it and after the last pack.
 // The blocks go backwards, so that `quantize` finds its first tiles in the cache.
 template <typename T>
-__global__ void __launch_bounds__(kThreads, 4) AmaxKernel(const __grid_constant__ AmaxParams<T> params, const uint32_t chunks) {
+__global__ void __launch_bounds__(kThreads, 4)
+    AmaxKernel(const __grid_constant__ AmaxParams<T> params, const uint32_t chunks) {
   constexpr int kWidth = sizeof(Pack<T>) / sizeof(T);
   const uint32_t block = gridDim.x - 1 - blockIdx.x, item = block / chunks, chunk = block % chunks;
   const T* x = params.x[item];

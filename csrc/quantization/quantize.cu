@@ -25,7 +25,9 @@ class TileScales {
     WithScaleCodes(params.rule, copy, tile.item, [&](auto* codes) { codes_ = codes + corner; });
   }
 
-  __device__ Scale Given(Place place) const { return {__ldg(given_ + 2 * Block(place)), __ldg(given_ + 2 * Block(place) + 1)}; }
+  __device__ Scale Given(Place place) const {
+    return {__ldg(given_ + 2 * Block(place)), __ldg(given_ + 2 * Block(place) + 1)};
+  }
 
   // Calls `use(make)`, where `make(place, magnitude, stores)` gives a scale and may store its code. That tests the rule
   // once for many scales.
@@ -118,7 +120,8 @@ __device__ __noinline__ void StoreAnywhere(uint8_t* to, Pack<uint8_t, kBytes> by
 
 // `codes` has a byte for each element.
 template <typename V, int kWords>
-__device__ void StoreCodes(const Copy& copy, bool aligned, int64_t start, int count, const Pack<uint32_t, kWords>& codes) {
+__device__ void StoreCodes(const Copy& copy, bool aligned, int64_t start, int count,
+                           const Pack<uint32_t, kWords>& codes) {
   const auto store = [&](const auto& words, int shift) {
     const auto bytes = BitCast<Pack<uint8_t, sizeof words>>(words);
     uint8_t* const to = static_cast<uint8_t*>(copy.values) + (start >> shift);
@@ -130,7 +133,7 @@ __device__ void StoreCodes(const Copy& copy, bool aligned, int64_t start, int co
     const uint32_t low = codes.values[i], high = codes.values[i + 1];
     pairs.values[i / 2] = __byte_perm(low + (low >> 4), high + (high >> 4), 0x6420);
   }
-  std::is_same_v<V, Float4E2M1> && copy.packed ? store(pairs, 1) : store(codes, 0);
+  std::is_same_v<V, Float4E2M1>&& copy.packed ? store(pairs, 1) : store(codes, 0);
 }
 
 template <typename T, int kRun>
@@ -188,7 +191,8 @@ __device__ uint32_t Convert(const Params& params, const Tile& tile, const Runs<T
         using V = decltype(zero);
         const auto pair = [&](int i) {
           if constexpr (!kRandom) return NarrowSaturatedPair<V>(values[i], values[i + 1]);
-          return RandomCode<V>(values[i], draws[i / 8][i % 8]) | RandomCode<V>(values[i + 1], draws[i / 8][i % 8 + 1]) << 8;
+          return RandomCode<V>(values[i], draws[i / 8][i % 8]) | RandomCode<V>(values[i + 1], draws[i / 8][i % 8 + 1])
+                                                                     << 8;
         };
         Pack<uint32_t, kRun / 4> codes;
 #pragma unroll
@@ -199,7 +203,8 @@ __device__ uint32_t Convert(const Params& params, const Tile& tile, const Runs<T
         if constexpr (kMode != Mode::kFake) StoreCodes<V>(copy, whole || aligned, start + offset, count, codes);
 #pragma unroll
         for (int i = 0; kMode == Mode::kFake && i < kRun; ++i) {
-          values[i] = ScaledBack(Widen(V{static_cast<uint8_t>(codes.values[i / 4] >> i % 4 * 8)}), scale.scale, tensor_scale);
+          values[i] =
+              ScaledBack(Widen(V{static_cast<uint8_t>(codes.values[i / 4] >> i % 4 * 8)}), scale.scale, tensor_scale);
         }
       });
 
@@ -223,11 +228,13 @@ __device__ uint32_t Convert(const Params& params, const Tile& tile, const Runs<T
 }
 
 // `T` is the type of the matrix. Random rounding is bound by its arithmetic, so it holds every type as floats.
-template <Mode kMode, bool kRandom, typename T, int kR = 3>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? 2 : kMode == Mode::kOneCopy ? 4 : kR)
+template <Mode kMode, bool kRandom, typename T>
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 4         ? 2
+                                            : kMode == Mode::kFake ? 3
+                                                                   : 4)
     QuantizeKernel(const __grid_constant__ Params params, const Tiles tiles) {
   using Layout = std::conditional_t<kMode == Mode::kBothCopies, InSquares<false>, InOrder>;
-  const Tile tile = tiles[kMode == Mode::kBothCopies ? tiles.DownBands(blockIdx.x, params.bands) : blockIdx.x];
+  const Tile tile = tiles[blockIdx.x];
   Runs<T, Layout::kRun> runs;
   const auto load = [&](const auto* x) { runs.template Load<Layout>(params, tile, x); };
   if constexpr (kRandom) {
@@ -245,15 +252,13 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? 2 : kMode == Mode::
 
 template <bool kRandom, typename T>
 auto KernelFor(const Params& params) {
-  if constexpr (std::is_same_v<T, BFloat16>) if (params.both && KNOB("QR", 3) == 4) return QuantizeKernel<Mode::kBothCopies, kRandom, T, 4>;
   if (params.both) return QuantizeKernel<Mode::kBothCopies, kRandom, T>;
   return params.fake ? QuantizeKernel<Mode::kFake, kRandom, T> : QuantizeKernel<Mode::kOneCopy, kRandom, T>;
 }
 
 }  // namespace
 
-void Quantize(CudaStream stream, const Params& given) {
-  Params params = given; params.bands = KNOB("QB", 1);
+void Quantize(CudaStream stream, const Params& params) {
   if (params.amax) CheckCuda(cudaMemsetAsync(params.amax, 0, params.batch * sizeof(uint32_t), stream.handle));
   const Tiles tiles(params, kTileShift, /*width_shift=*/9);
   const auto nearest = [&](const auto* x) { return KernelFor<false, std::decay_t<decltype(*x)>>(params); };

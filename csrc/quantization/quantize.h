@@ -63,7 +63,6 @@ struct Params {
   Operand<uint32_t> origin;  // the position of the item's first element, in two words
   int key_length;
   bool both, fake;  // with `fake`, the values are scaled back and stored in the format of `x`
-  int bands;
   Copy copies[2];
   uint32_t* amax;  // the bits of each item's largest magnitude, if it is wanted
 };
@@ -192,13 +191,6 @@ class Tiles {
 
   int64_t count() const { return count_; }
   int area() const { return 1 << (row_shift_ + column_shift_); }
-
-  // Another order, which goes down each `bands` rows of tiles before it goes across. A transposed copy is then written
-  // in longer stretches.
-  JO_HOST_DEVICE uint32_t DownBands(uint32_t index, uint32_t bands) const {
-    const uint32_t group = bands * across_, first = index / group * group, rest = index - first;
-    return first + group > count_ ? index : first + rest % bands * across_ + rest / bands;
-  }
 
   template <typename Index>
   JO_HOST_DEVICE Tile operator[](Index index) const {

@@ -62,8 +62,14 @@ def gradient_contest(peers: bool, n: int, m: int) -> Contest:
 BENCHMARK = Benchmark(
     place=20,
     rows={
-        "uses": [Row("iou", "", job(contest, 8000, 8000), title="`box_iou`"), Row("iou-grad", "for both sets", job(gradient_contest, 8000, 8000), title="`box_iou`, gradients")],
-        "others": [Row("iou-narrow", "`box_iou`", job(contest, 200_000, 50)), Row("iou-narrow-grad", "`box_iou`, gradients", job(gradient_contest, 200_000, 50))],
+        "uses": [
+            Row("iou", "", job(contest, 8000, 8000), title="`box_iou`"),
+            Row("iou-grad", "for both sets", job(gradient_contest, 8000, 8000), title="`box_iou`, gradients"),
+        ],
+        "others": [
+            Row("iou-narrow", "`box_iou`", job(contest, 200_000, 50)),
+            Row("iou-narrow-grad", "`box_iou`, gradients", job(gradient_contest, 200_000, 50)),
+        ],
     },
     checks=[Small(contest, n=30, m=20), Small(gradient_contest, n=30, m=20, with_torch=False)],
 )

@@ -14,11 +14,13 @@ constexpr int kWarps = 8, kThreads = kWarps * kWarpSize;
 
 template <typename T, typename Measure>
 __global__ __launch_bounds__(kThreads) void GradKernel(const __grid_constant__ BoxIouGradParams<T> params,
-                                                       const Divisor tiles, const Divisor parts, const Measure overlap) {
+                                                       const Divisor tiles, const Divisor parts,
+                                                       const Measure overlap) {
   __shared__ AlignedBox<T> boxes[kThreads], ordered[kThreads];
   __shared__ T areas[kThreads], angles[kThreads];
   const bool first = params.own_is_first;
-  const int mine = first ? WarpNumber() : Lane(), turn = first ? Lane() : WarpNumber(), turns = first ? kWarpSize : kWarps;
+  const int mine = first ? WarpNumber() : Lane(), turn = first ? Lane() : WarpNumber(),
+            turns = first ? kWarpSize : kWarps;
   int item = blockIdx.x;
   const int box = tiles.Take(item) * (kThreads / turns) + mine, part = parts.Take(item);
   const bool exists = box < params.num_own;
@@ -37,7 +39,8 @@ __global__ __launch_bounds__(kThreads) void GradKernel(const __grid_constant__ B
 #pragma unroll 4
     for (int j = turn; exists && j < size; j += turns, cotangent += step) {
       const AlignedBox<T> other = boxes[j], other_ordered = ordered[j];
-      total = Added(total, OverlapGradient(overlap, own, {other, other_ordered, areas[j], angles[j]}, first, __ldg(cotangent)));
+      total = Added(
+          total, OverlapGradient(overlap, own, {other, other_ordered, areas[j], angles[j]}, first, __ldg(cotangent)));
     }
     __syncthreads();
   }

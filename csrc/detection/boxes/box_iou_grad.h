@@ -66,7 +66,8 @@ struct Ends {
     const T a = own.end - own.start + offset, b = other.end - other.start + offset;
     const T lost = (a - a) + (b - b);  // a NaN that Min and Max might drop
     return {a, b, Min(own.end, other.end) - Max(own.start, other.start) + offset,
-            Max(own.high, other.high) - Min(own.low, other.low) + offset + lost, (own.start + a / 2) - (other.start + b / 2)};
+            Max(own.high, other.high) - Min(own.low, other.low) + offset + lost,
+            (own.start + a / 2) - (other.start + b / 2)};
   }
 
   // From the derivatives for the lengths to those for the own box's ends. A tie splits a derivative.
@@ -91,7 +92,9 @@ JO_HOST_DEVICE Box<T> OverlapGradient(Overlap<T, kKind> overlap, const MeasuredB
 
   // For a ratio of areas, each axis may have its own unit.
   const auto unit = [&](const Lengths<T>& d) {
-    return UnitScale(kKind == IouKind::kIoa ? own_is_first ? d.own : d.other : kKind == IouKind::kGiou ? d.hull : d.own + d.other);
+    return UnitScale(kKind == IouKind::kIoa    ? own_is_first ? d.own : d.other
+                     : kKind == IouKind::kGiou ? d.hull
+                                               : d.own + d.other);
   };
   const T x_unit = unit(along_x), y_unit = unit(along_y);
   const Lengths<T> x = along_x.Times(x_unit), y = along_y.Times(y_unit);

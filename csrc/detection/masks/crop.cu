@@ -76,7 +76,9 @@ __device__ void SumColumns(const RoiRegion<float>& region, int p, const uint8_t*
   __syncwarp();
 }
 
-__global__ __launch_bounds__(kThreads, ResidentBlocks(kThreads, 5)) void CropKernel(const __grid_constant__ CropParams params, const Bands bands) {
+__global__ __launch_bounds__(kThreads,
+                             ResidentBlocks(kThreads, 5)) void CropKernel(const __grid_constant__ CropParams params,
+                                                                          const Bands bands) {
   __shared__ Shared shared;
   const Planes& bins = params.geometry.pooled;
   int item = blockIdx.x;
@@ -114,7 +116,8 @@ __global__ __launch_bounds__(kThreads, ResidentBlocks(kThreads, 5)) void CropKer
       }
       if (has_row) SumColumns(region, p, top, columns, shared.taps[WarpNumber()], line);
       __syncthreads();
-      for (int i = 0; has_row && i < taps; ++i) total += shared.weights[i * count + Lane()] * line[own.begin - begin + i];
+      for (int i = 0; has_row && i < taps; ++i)
+        total += shared.weights[i * count + Lane()] * line[own.begin - begin + i];
     }
     if (has_row && Lane() < count) out[first + Lane()] = total;
   }

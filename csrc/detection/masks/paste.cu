@@ -1,7 +1,8 @@
 // paste_masks and assemble_masks on the GPU.
 // Strategy: a block takes a band of one image's rows, which is one stretch of memory, and clears it 16 bytes a thread.
 //   Most bands miss the box and end there. The others put the cells under the band in shared memory. A thread then
-//   walks down a few columns of the box and stores the pixels that are set, into lines that the clearing left in the cache.
+//   walks down a few columns of the box and stores the pixels that are set, into lines that the clearing left in the
+//   cache.
 // Bound: writing one byte a pixel.
 #include "csrc/common/divisor.h"
 #include "csrc/common/launch.cuh"
@@ -12,7 +13,8 @@ namespace jo {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kBandBytes = 32 << 10;  // twice this is a sixth faster for a box that fills the image, else a tenth slower
+constexpr int kBandBytes =
+    32 << 10;                // twice this is a sixth faster for a box that fills the image, else a tenth slower
 constexpr int kColumns = 3;  // that a thread walks down together
 constexpr int kMaxRows = 64;
 constexpr int kMaxCells = 4096;  // a band's cells fit if the image is four times the map's size, as in YOLO

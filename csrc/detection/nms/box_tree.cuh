@@ -1,5 +1,6 @@
-// Suppression by position, for a long list of which most boxes are kept, where the rounds of suppress.cuh are quadratic.
-// Strategy: the candidates are sorted by size and then along a Hilbert curve. Each 32 make a leaf, and each 32 nodes a
+// Suppression by position, for a long list of which most boxes are kept, where the rounds of suppress.cuh are
+// quadratic. Strategy: the candidates are sorted by size and then along a Hilbert curve. Each 32 make a leaf, and each
+// 32 nodes a
 //   node of the next level. In a sweep, a warp takes a leaf and tests its open candidates against the leaves near them.
 //   One is struck out if a kept box suppresses it, and kept once no open one could. A few sweeps settle nearly all.
 //   Long chains of boxes that each wait for the one before are left to the rounds.
@@ -55,7 +56,8 @@ struct TreeMemory {
 
   JO_HOST_DEVICE static int64_t Nodes(int64_t n) { return n / (kWarpSize - 1) + 8; }
   JO_HOST_DEVICE static int64_t Bytes(int64_t n) {
-    return n * (sizeof(RankKey<T>) + 1) + Nodes(n) * (sizeof(TreeNode<T>) + 8) + (kMostSweeps + kLargestTeam) * sizeof(int);
+    return n * (sizeof(RankKey<T>) + 1) + Nodes(n) * (sizeof(TreeNode<T>) + 8) +
+           (kMostSweeps + kLargestTeam) * sizeof(int);
   }
 
   __device__ TreeMemory(char* data, int n)
@@ -205,7 +207,8 @@ class TeamTree {
     for (int leaf = team_.warp(); leaf < leaves(); leaf += team_.warps()) {
       const int i = leaf * kWarpSize + Lane(), position = PositionAt(i);
       const bool open = i < count_ && !(__ldcg(struck + position / kWarpSize) >> position % kWarpSize & 1);
-      const Node node = (open ? Node::Of(source_.BoxAt(source_.IndexAt(position)), rule_.offset) : Node::Empty()).OverWarp();
+      const Node node =
+          (open ? Node::Of(source_.BoxAt(source_.IndexAt(position)), rule_.offset) : Node::Empty()).OverWarp();
       const uint32_t lanes = __ballot_sync(kAllLanes, open);
       if (Lane() == 0) memory_.nodes[leaf] = node, memory_.states[leaf] = lanes;
     }

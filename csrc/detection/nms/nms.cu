@@ -1,5 +1,5 @@
-// nms on the GPU: a team of blocks for each batch item sorts and then suppresses, in one launch. A second follows if the
-// lists are long enough to need the tree.
+// nms on the GPU: a team of blocks for each batch item sorts and then suppresses, in one launch. A second follows if
+// the lists are long enough to need the tree.
 #include "csrc/detection/nms/box_tree.cuh"
 #include "csrc/detection/nms/nms.h"
 #include "csrc/detection/nms/sort.cuh"
@@ -67,8 +67,9 @@ struct Item {
 };
 
 template <typename Shape, int kThreads, typename T = typename Shape::Real>
-__global__ __launch_bounds__(kThreads, kLargeBlock<Shape> / kThreads) void NmsKernel(
-    const __grid_constant__ NmsParams<T> params, const Plan plan) {
+__global__ __launch_bounds__(kThreads,
+                             kLargeBlock<Shape> / kThreads) void NmsKernel(const __grid_constant__ NmsParams<T> params,
+                                                                           const Plan plan) {
   using Work = Item<Shape, kThreads>;
   __shared__ typename Work::Shared shared;
   Work item(params, plan);
@@ -88,7 +89,8 @@ __global__ __launch_bounds__(kThreads, kLargeBlock<Shape> / kThreads) void NmsKe
   typename Work::Suppression rounds(team, shared.suppression, candidates, rule,
                                     {item.struck, item.work, plan.shape.round_size});
   const bool may_give_up = kThreads > kSmallBlock && plan.has_tree && rule.threshold >= 0 && !rule.adaptive();
-  item.Finish(params, rounds.Run(Work::Sort::CountCandidates(item.keys, n), item.indices, may_give_up ? kMostStrikers : 0));
+  item.Finish(params,
+              rounds.Run(Work::Sort::CountCandidates(item.keys, n), item.indices, may_give_up ? kMostStrikers : 0));
 }
 
 // Takes over the items whose rounds gave up. In one kernel with them, it would slow them by a tenth.

@@ -89,7 +89,8 @@ class TeamSuppression {
       team_.Sync();
       if (most_strikers > 0 && first_round) {
         const float share = static_cast<float>(cursor + CountStruck(horizon)) / horizon;  // that those boxes settled
-        if (Min<float>(total / share, rule_.max_output) * horizon > static_cast<float>(most_strikers) * count) return kGaveUp;
+        if (Min<float>(total / share, rule_.max_output) * horizon > static_cast<float>(most_strikers) * count)
+          return kGaveUp;
       }
     }
     return total;

@@ -22,7 +22,8 @@ inline TeamShape ShapeTeams(bool cooperative, int large_block, int batch, int ca
   constexpr int kCandidatesPerBlock = 64;
   constexpr int kTilesPerBlock = MaskTiles(8);  // so a lone block takes rounds of 256
 
-  const int processors = DeviceAttribute(cudaDevAttrMultiProcessorCount), per_item = Min(processors / batch, kLargestTeam);
+  const int processors = DeviceAttribute(cudaDevAttrMultiProcessorCount),
+            per_item = Min(processors / batch, kLargestTeam);
   // Several small blocks share a multiprocessor, which pays when there are many short lists.
   const bool small = candidates <= kSmallBlock || (candidates <= 8 * kSmallBlock && batch > 2 * processors);
   const bool teams = !small && per_item > 1 && cooperative;

@@ -25,7 +25,8 @@ struct Place {
 };
 
 template <typename Shape, typename T = typename Shape::Real>
-__global__ void __launch_bounds__(kThreads) PrepareKernel(const __grid_constant__ TaskAlignedParams<T> params, int blocks) {
+__global__ void __launch_bounds__(kThreads)
+    PrepareKernel(const __grid_constant__ TaskAlignedParams<T> params, int blocks) {
   const auto [item, index] = Place(blocks);
   const Image<Shape> image(params, item);
   if (index < params.num_truths) image.PrepareTruth(index);
@@ -119,7 +120,8 @@ __global__ void __launch_bounds__(kThreads) ChooseKernel(const __grid_constant__
 }
 
 template <typename Shape, typename T = typename Shape::Real>
-__global__ void __launch_bounds__(kThreads) SettleKernel(const __grid_constant__ TaskAlignedParams<T> params, int blocks) {
+__global__ void __launch_bounds__(kThreads)
+    SettleKernel(const __grid_constant__ TaskAlignedParams<T> params, int blocks) {
   const auto [item, point] = Place(blocks);
   const Image<Shape> image(params, item);
   int truth = point < params.num_points ? image.matched[point] : kNone;
@@ -132,7 +134,8 @@ __global__ void __launch_bounds__(kThreads) SettleKernel(const __grid_constant__
 }
 
 template <typename Shape, typename T = typename Shape::Real>
-__global__ void __launch_bounds__(kThreads) NormalizeKernel(const __grid_constant__ TaskAlignedParams<T> params, int blocks) {
+__global__ void __launch_bounds__(kThreads)
+    NormalizeKernel(const __grid_constant__ TaskAlignedParams<T> params, int blocks) {
   const auto [item, point] = Place(blocks);
   if (point < params.num_points) Image<Shape>(params, item).Normalize(point);
 }

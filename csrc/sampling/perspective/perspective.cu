@@ -78,7 +78,8 @@ class Run {
           typename C::Values values[4] = {};
 #pragma unroll
           for (int k = 0; k < 4; ++k) {
-            if (weights.of[0][k] != 0 || weights.of[kSets - 1][k] != 0) values[k] = reader.At(k / 2 * map.width + k % 2);
+            if (weights.of[0][k] != 0 || weights.of[kSets - 1][k] != 0)
+              values[k] = reader.At(k / 2 * map.width + k % 2);
           }
 #pragma unroll
           for (int i = 0; i < 4 * kSets; ++i) {

@@ -57,7 +57,8 @@ struct SortedSquares {
 #pragma unroll
     for (int k = 0; k < kSquares; ++k) own_rows[k] = rows[Min(first + k, end - 1)];
 #pragma unroll
-    for (int k = 0; k < kSquares; ++k) own_weights[k] = weights[Min(first + k, end - 1)], values[k] = reader.At(own_rows[k]);
+    for (int k = 0; k < kSquares; ++k)
+      own_weights[k] = weights[Min(first + k, end - 1)], values[k] = reader.At(own_rows[k]);
 #pragma unroll
     for (int i = 0; i < 4 * kSquares; ++i) {
       AddIfKept(values[i / 4], i < 4 || first + i / 4 < end ? own_weights[i / 4].values[i % 4] : -A(0), sums[i % 4]);

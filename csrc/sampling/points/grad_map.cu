@@ -96,8 +96,9 @@ void RunRound(CudaStream stream, const GradMapParams<T>& params, const Round<A>&
     room.Require(bytes);
     CheckCuda(cub::DeviceRadixSort::SortPairs(room.data, bytes, cells, numbers, round.count, 0, bits, stream.handle));
   }
-  const SortedSquares<T> sorted = {round.count, points.channels, round.pixels, round.heads, cells.Current(),
-                                   weights, rows, lists, chunk_sums, params.samples.data};
+  const SortedSquares<T> sorted = {
+      round.count, points.channels, round.pixels, round.heads,        cells.Current(), weights,
+      rows,        lists,           chunk_sums,   params.samples.data};
   const int* const order = numbers.Current();
   Launch(stream, {CeilDiv(count, kThreads), kThreads}, DescribeKernel<T, A>, round, order, sorted);
   T* const maps = params.map + points.map().Offset(round.first_group);

@@ -33,12 +33,14 @@ __device__ void AddOverTeam(const A (&values)[4], int lane, int lanes, TapWeight
 
 // The most blocks whose registers do not spill.
 template <typename C>
-constexpr int kResident = sizeof(typename C::Element) == 8 ? 2 : kIsAlone<C> ? 5 : C::kWidth == 4 ? 4 : 3;
+constexpr int kResident = sizeof(typename C::Element) == 8 ? 2
+                          : kIsAlone<C>                    ? 5
+                          : C::kWidth == 4                 ? 4
+                                                           : 3;
 
 template <typename C, typename T = typename C::Element>
-__global__ __launch_bounds__(kThreads,
-                             ResidentBlocks(kThreads, kResident<C>)) void GradPointsKernel(const __grid_constant__ GradPointsParams<T> params,
-                                                               const __grid_constant__ QueryPlan<C> plan) {
+__global__ __launch_bounds__(kThreads, ResidentBlocks(kThreads, kResident<C>)) void GradPointsKernel(
+    const __grid_constant__ GradPointsParams<T> params, const __grid_constant__ QueryPlan<C> plan) {
   using A = Wide<T>;
   __shared__ TapPixels all_pixels[kThreads];
   __shared__ int all_queries[kThreads];

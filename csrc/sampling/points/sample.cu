@@ -8,10 +8,20 @@
 namespace jo::points {
 namespace {
 
-template <typename C, int kResident, bool kSkips, typename T = typename C::Element>
-__global__ __launch_bounds__(kThreads, ResidentBlocks(kThreads, kResident)) void SampleKernel(const __grid_constant__ SampleParams<T> params,
-                                                         const __grid_constant__ QueryPlan<C> plan) {
+// The most blocks whose registers do not spill.
+template <typename C, typename T = typename C::Element>
+constexpr int kResident = sizeof(T) == 8                     ? 2
+                          : std::is_same_v<C, Alone<float>>  ? 6
+                          : kIsAlone<C> || kIsPackedFloat<C> ? 5
+                                                             : 4;
+
+template <typename C, typename T = typename C::Element>
+__global__ __launch_bounds__(kThreads, ResidentBlocks(kThreads, kResident<C>)) void SampleKernel(
+    const __grid_constant__ SampleParams<T> params, const __grid_constant__ QueryPlan<C> plan) {
   using A = Wide<T>;
+  // Floats are bound by L1, so they load no tap that is skipped, and pass on only each row's first pixel. That gains a
+  // tenth. In 16 bits its instructions would cost as much.
+  constexpr bool kSkips = kIsPackedFloat<C>;
   __shared__ TapWeights<A> all_weights[kThreads];
   __shared__ TapPixels all_pixels[kThreads];
   __shared__ int2 all_rows[kThreads];
@@ -33,8 +43,11 @@ __global__ __launch_bounds__(kThreads, ResidentBlocks(kThreads, kResident)) void
     if (kIsAlone<C>) return;
     __syncwarp();
     all_weights[shape.Slot(shape.lane())] = weights;
-    if (kSkips) all_rows[shape.Slot(shape.lane())] = {pixels.values[0], pixels.values[2]};
-    else all_pixels[shape.Slot(shape.lane())] = pixels;
+    if constexpr (kSkips) {
+      all_rows[shape.Slot(shape.lane())] = {pixels.values[0], pixels.values[2]};
+    } else {
+      all_pixels[shape.Slot(shape.lane())] = pixels;
+    }
     __syncwarp();
   };
 
@@ -56,7 +69,8 @@ __global__ __launch_bounds__(kThreads, ResidentBlocks(kThreads, kResident)) void
         if constexpr (kSkips) {
           const int2 rows = all_rows[shape.Slot(lane)];
 #pragma unroll
-          for (int tap = 0; tap < 4; ++tap) reader.LoadIf(IsKept(weights.values[tap]), (tap / 2 ? rows.y : rows.x) + tap % 2, values[tap]);
+          for (int tap = 0; tap < 4; ++tap)
+            reader.LoadIf(IsKept(weights.values[tap]), (tap / 2 ? rows.y : rows.x) + tap % 2, values[tap]);
         } else {
           LoadTaps<C>(reader, kIsAlone<C> ? pixels : all_pixels[shape.Slot(lane)], values);
         }
@@ -75,15 +89,7 @@ __global__ __launch_bounds__(kThreads, ResidentBlocks(kThreads, kResident)) void
 template <typename T, typename C>
 void LaunchSample(CudaStream stream, const SampleParams<T>& params, TeamShape<C> shape) {
   const QueryPlan<C> plan(params.points, shape, params.points.per_query * params.points.sampler.squares());
-  constexpr int kResident = sizeof(T) < 8 && (kIsAlone<C> || C::kWidth == 4) ? 5 : kBlocks<T>;
-  if constexpr (std::is_same_v<C, Packed<float>> || std::is_same_v<C, Packed<BFloat16>>) {
-    if (KNOB("SK", 1) == 1) return Launch(stream, plan.grid, SampleKernel<C, kResident, true>, params, plan);
-    if (KNOB("SK", 1) == 2) return Launch(stream, plan.grid, SampleKernel<C, kResident + 1, true>, params, plan);
-  }
-  if constexpr (std::is_same_v<C, Alone<float>>) {
-    if (KNOB("SK", 1) == 2) return Launch(stream, plan.grid, SampleKernel<C, 6, false>, params, plan);
-  }
-  Launch(stream, plan.grid, SampleKernel<C, kResident, false>, params, plan);
+  Launch(stream, plan.grid, SampleKernel<C>, params, plan);
 }
 
 }  // namespace

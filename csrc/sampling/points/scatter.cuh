@@ -89,10 +89,11 @@ struct alignas(2 * sizeof(A)) Entry {
 };
 
 // A block takes a tile that is 2^`width_shift` pixels wide, and each of its teams `turns` of those pixels.
-template <typename C, int kResident, typename T = typename C::Element>
-__global__ __launch_bounds__(kThreads, ResidentBlocks(kThreads, kResident)) void SumPixelsKernel(
-    const __grid_constant__ SortedSquares<T> sorted, const TeamShape<C> shape,
-    const __grid_constant__ MapTiles tiles, T* const maps, const int width_shift, const int turns) {
+template <typename C, typename T = typename C::Element>
+__global__
+__launch_bounds__(kThreads, ResidentBlocks(kThreads, kIsPackedFloat<C> ? 5 : kBlocks<T>)) void SumPixelsKernel(
+    const __grid_constant__ SortedSquares<T> sorted, const TeamShape<C> shape, const __grid_constant__ MapTiles tiles,
+    T* const maps, const int width_shift, const int turns) {
   using A = Wide<T>;
   struct alignas(16) Entries {
     Entry<A> of[kLoadsTogether];
@@ -102,7 +103,9 @@ __global__ __launch_bounds__(kThreads, ResidentBlocks(kThreads, kResident)) void
   __shared__ bool has_chunks[kThreads];
   const MapTiles::Tile tile = tiles[blockIdx.x];
   const Plane<T> plane(sorted, maps, tile);
-  const auto place_of = [&](int i) { return int2{tile.x + (i & ((1 << width_shift) - 1)), tile.y + (i >> width_shift)}; };
+  const auto place_of = [&](int i) {
+    return int2{tile.x + (i & ((1 << width_shift) - 1)), tile.y + (i >> width_shift)};
+  };
   const int count = turns * shape.teams();
 
   if (threadIdx.x < count) {
@@ -167,7 +170,7 @@ __global__ __launch_bounds__(kThreads, ResidentBlocks(kThreads, kResident)) void
 // A warp walks down a tile. It starts one cell above it, and its first lane is one cell to the left of it.
 template <typename T>
 __global__ __launch_bounds__(kThreads, kBlocks<T>) void SumCellsKernel(const __grid_constant__ SortedSquares<T> sorted,
-                                                                       
+
                                                                        const __grid_constant__ MapTiles tiles,
                                                                        T* const maps) {
   using C = Alone<T>;
@@ -185,7 +188,8 @@ __global__ __launch_bounds__(kThreads, kBlocks<T>) void SumCellsKernel(const __g
       const List list = next;
       next = plane.ListAt(x, y + 1);
 #pragma unroll 1
-      for (int i = list.end - list.rest(); i < list.end; i += 2) sorted.template AddSquares<2>(i, list.end, reader, sums);
+      for (int i = list.end - list.rest(); i < list.end; i += 2)
+        sorted.template AddSquares<2>(i, list.end, reader, sums);
       if (list.chunks() > 0) {
 #pragma unroll
         for (int tap = 0; tap < 4; ++tap) sorted.AddChunks(list, tap, channels, sums[tap]);
@@ -203,8 +207,8 @@ __global__ __launch_bounds__(kThreads, kBlocks<T>) void SumCellsKernel(const __g
 
 // These two write `map_count` maps, whose sizes are those in `points`.
 template <typename T, typename C>
-void Scatter(CudaStream stream, const Points<Wide<T>>& points, const SortedSquares<T>& sorted,
-TeamShape<C> shape, T* maps, int map_count) {
+void Scatter(CudaStream stream, const Points<Wide<T>>& points, const SortedSquares<T>& sorted, TeamShape<C> shape,
+             T* maps, int map_count) {
   SumChunks(stream, sorted, shape);
   // Several turns share the wait for the lists, as long as enough blocks are left and a pixel has few squares.
   const int64_t cells = int64_t{map_count} * points.heads * points.pixels;
@@ -221,19 +225,14 @@ TeamShape<C> shape, T* maps, int map_count) {
   while (width_shift > 0 && 1 << (width_shift - 1) >= widest) --width_shift;
   while (area >> (width_shift + 1) >= tallest) ++width_shift;
   const MapTiles tiles(points, map_count * points.heads, 1 << width_shift, area >> width_shift);
-  auto kernel = SumPixelsKernel<C, kBlocks<T>>;
-  if constexpr (std::is_same_v<C, Packed<float>>) {
-    if (KNOB("PK", 4) == 5) kernel = SumPixelsKernel<C, 5>;
-    if (KNOB("PK", 4) == 6) kernel = SumPixelsKernel<C, 6>;
-  }
-  Launch(stream, {tiles.count(), kThreads}, kernel, sorted, shape, tiles, maps, width_shift, turns);
+  Launch(stream, {tiles.count(), kThreads}, SumPixelsKernel<C>, sorted, shape, tiles, maps, width_shift, turns);
 }
 
 template <typename T>
-void Scatter(CudaStream stream, const Points<Wide<T>>& points, const SortedSquares<T>& sorted, TeamShape<Alone<T>> shape,
-             T* maps, int map_count) {
+void Scatter(CudaStream stream, const Points<Wide<T>>& points, const SortedSquares<T>& sorted,
+             TeamShape<Alone<T>> shape, T* maps, int map_count) {
   SumChunks(stream, sorted, shape);
-  const MapTiles tiles(points, map_count * points.heads, kWarpSize - 1, KNOB("CELLH", 4));
+  const MapTiles tiles(points, map_count * points.heads, kWarpSize - 1, /*height=*/4);
   const Grid grid = {CeilDiv(tiles.count(), kThreads / kWarpSize), kThreads};
   Launch(stream, grid, SumCellsKernel<T>, sorted, tiles, maps);
 }

@@ -17,8 +17,8 @@ inline constexpr int kEnoughThreads = 1 << 21;  // several waves on a large GPU
 template <typename T>
 inline constexpr int kBlocks = sizeof(T) < 8 ? 4 : 2;
 
-// A thread takes 16 bytes of a pixel, or four channels one at a time. With few channels or channels first, a thread is a team by
-// itself, so that neighbouring threads read neighbouring pixels.
+// A thread takes 16 bytes of a pixel, or four channels one at a time. With few channels or channels first, a thread is
+// a team by itself, so that neighbouring threads read neighbouring pixels.
 template <typename T>
 using Packed = Channels<T, 16 / sizeof(T), 16 / sizeof(T)>;
 template <typename T>
@@ -28,6 +28,9 @@ using Alone = Channels<T, 3, 1>;
 
 template <typename C>
 inline constexpr bool kIsAlone = std::is_same_v<C, Alone<typename C::Element>>;
+
+template <typename C>
+inline constexpr bool kIsPackedFloat = std::is_same_v<C, Packed<float>>;
 
 // A team's size, and the number of slices in which it covers a head's channels.
 template <typename C>
@@ -58,7 +61,8 @@ class TeamShape {
 
 // Calls `launch` with the TeamShape that suits these arrays.
 template <typename T, typename F>
-void WithTeamShape(const Points<Wide<T>>& points, const T* a, const Sampled<T>* b, const F& launch, int least_lanes = 1) {
+void WithTeamShape(const Points<Wide<T>>& points, const T* a, const Sampled<T>* b, const F& launch,
+                   int least_lanes = 1) {
   const Planes head = {1, 1, 1, points.channels, points.channels_first};
   if constexpr (sizeof(T) == 1) {  // four bytes, which become a pack of floats
     const bool whole = head.IsPacked(b) && Pack<T, 4>::IsAligned(a);
@@ -191,17 +195,18 @@ __device__ void AddIfKept(const Values& values, A weight, A (&sums)[kCount]) {
 }
 
 // For the kernels that go by query. A block takes neighbouring queries of one head, since they read much the same
-// pixels; square tiles of an encoder's queries gain nothing more. A team takes one of them, or several in turn: to give each of its threads an entry to place, and in a large
-// call to share the cost of starting.
+// pixels; square tiles of an encoder's queries gain nothing more. A team takes one of them, or several in turn: to give
+// each of its threads an entry to place, and in a large call to share the cost of starting.
 template <typename C>
 struct QueryPlan {
   template <typename A>
-  QueryPlan(const Points<A>& points, TeamShape<C> shape, int entries_of_query) : shape(shape), entries(entries_of_query) {
+  QueryPlan(const Points<A>& points, TeamShape<C> shape, int entries_of_query)
+      : shape(shape), entries(entries_of_query) {
     // A head's pixel may fill only half the banks of L1. Two neighbouring teams then take two heads.
-    pairs_heads =  points.channels * sizeof(typename C::Element) == 64 && points.heads % 2 == 0;
+    pairs_heads = points.channels * sizeof(typename C::Element) == 64 && points.heads % 2 == 0;
     const int at_once = shape.teams() >> head_shift();
     const int64_t threads = int64_t{points.batch} * points.queries * points.heads * shape.lanes();
-    const int64_t wanted = Max<int64_t>(shape.lanes() / entries_of_query, threads / (KNOB("ENOUGH", 2048) << 10));
+    const int64_t wanted = Max<int64_t>(shape.lanes() / entries_of_query, threads / kEnoughThreads);
     turns = Clamp<int64_t>(wanted, 1, Clamp(points.queries / at_once, 1, kMostTurns));
     heads = Divisor(points.heads >> head_shift()), tiles = Divisor(CeilDiv(points.queries, turns * at_once));
     grid = {int64_t{points.batch} * tiles.value() * heads.value(), kThreads};
@@ -222,7 +227,8 @@ struct QueryPlan {
 
   // Starts to load the point of one of a team's entries, of which each point has 2^`shift`.
   template <typename A>
-  __device__ auto Fetch(const Points<A>& points, const PointReader<A>& stored, const Work& work, int entry, int shift) const {
+  __device__ auto Fetch(const Points<A>& points, const PointReader<A>& stored, const Work& work, int entry,
+                        int shift) const {
     const int own = entries.Take(entry), query = work.first_query + entry * work.step;
     typename PointReader<A>::Fetched fetched;
     if (entry < turns && query < points.queries) fetched = stored.Fetch(query, work.head, own >> shift);

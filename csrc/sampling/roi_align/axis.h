@@ -138,8 +138,8 @@ class RoiAxis {
     return {begin, FirstTrue(begin, count, [&](int i) { return sign * head(i) > leave; })};
   }
 
-  // Calls `visit(x, bins before it)` for a bin's points near `pixels`, by rising position. A huge region costs only what
-  // lands there.
+  // Calls `visit(x, bins before it)` for a bin's points near `pixels`, by rising position. A huge region costs only
+  // what lands there.
   template <typename F>
   JO_HOST_DEVICE void ForEachPoint(int bin, Range pixels, F visit) const {
     constexpr int kFewSamples = 12;  // testing each of these is cheaper than bisecting

@@ -151,8 +151,8 @@ __device__ Edges<A> EdgeByEdge(const RoiGradRoisParams<T>& params, const Plan& p
 }
 
 template <typename C, typename T = typename C::Element>
-__global__ __launch_bounds__(kMaxThreads, sizeof(T) < 8 ? 3 : 2) void GradRoisKernel(const __grid_constant__ RoiGradRoisParams<T> params,
-                                                                 const __grid_constant__ Plan plan) {
+__global__ __launch_bounds__(kMaxThreads, sizeof(T) < 8 ? 3 : 2) void GradRoisKernel(
+    const __grid_constant__ RoiGradRoisParams<T> params, const __grid_constant__ Plan plan) {
   using A = Wide<T>;
   using Reduce = cub::BlockReduce<Edges<A>, kMaxThreads>;
   __shared__ typename Reduce::TempStorage reduce;

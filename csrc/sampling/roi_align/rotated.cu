@@ -132,8 +132,9 @@ __device__ void AddTaps(const typename C::Reader& map, const Tap<A>* taps, int s
 
 // With `kStaged`, results pass through shared memory to be written channels first.
 template <typename C, bool kStaged, typename T = typename C::Element>
-__global__ __launch_bounds__(kThreads, sizeof(T) < 8 ? 4 : 2) void PoolKernel(
-    const __grid_constant__ RotatedRoiParams<T> params, const __grid_constant__ Plan plan) {
+__global__ __launch_bounds__(kThreads,
+                             sizeof(T) < 8 ? 4 : 2) void PoolKernel(const __grid_constant__ RotatedRoiParams<T> params,
+                                                                    const __grid_constant__ Plan plan) {
   using A = Wide<T>;
   extern __shared__ __align__(16) char shared[];
   __shared__ int counts[kMostBins<A>];
@@ -163,7 +164,8 @@ __global__ __launch_bounds__(kThreads, sizeof(T) < 8 ? 4 : 2) void PoolKernel(
       if (count < 0) block.ForEachSample(bin, [&](int, int, const auto& point) { block.AddSample(map, point, sums); });
       if constexpr (kStaged) {
 #pragma unroll
-        for (int c = 0; c < C::kCount; ++c) stage[(channels.Channel(c) - slice * width) * pitch + bin] = Narrow<T>(sums[c]);
+        for (int c = 0; c < C::kCount; ++c)
+          stage[(channels.Channel(c) - slice * width) * pitch + bin] = Narrow<T>(sums[c]);
       } else {
         channels.Store(sums, out, bin, pooled.strides());
       }
@@ -182,7 +184,8 @@ __global__ __launch_bounds__(kThreads) void GradRoisKernel(const __grid_constant
   using A = Wide<T>;
   using Reduce = cub::BlockReduce<A, kThreads>;
   __shared__ typename Reduce::TempStorage storage[3];
-  const RoiBlock<C, RotatedGradRoisParams<T>> block(params, plan, [&](auto& region) { region.Differentiate(plan.axis); });
+  const RoiBlock<C, RotatedGradRoisParams<T>> block(params, plan,
+                                                    [&](auto& region) { region.Differentiate(plan.axis); });
   const Planes& pooled = params.geometry.pooled;
   const T* bins = params.pooled[block.item] + pooled.Offset(block.roi);
   A totals[3] = {};
@@ -193,7 +196,8 @@ __global__ __launch_bounds__(kThreads) void GradRoisKernel(const __grid_constant
         A sums[C::kCount] = {}, dot = 0;
         block.AddSample(map, point, sums);
 #pragma unroll
-        for (int c = 0; c < C::kCount; ++c) dot = channels.Has(c) && sums[c] != 0 ? fma(sums[c], cotangent[c], dot) : dot;
+        for (int c = 0; c < C::kCount; ++c)
+          dot = channels.Has(c) && sums[c] != 0 ? fma(sums[c], cotangent[c], dot) : dot;
         totals[0] += dot;
         totals[1] += dot * block.region->across.Fraction(q), totals[2] += dot * block.region->down.Fraction(p);
       });
@@ -211,8 +215,12 @@ Plan MakePlan(const RotatedRoiGeometry<A>& geometry, int most_lanes, int most_bi
   const Planes& pooled = geometry.pooled;
   const int lanes = geometry.maps[0].channels_first ? 1 : Min(LanesFor<C>(pooled.channels), most_lanes);
   const int bins = CeilDiv(pooled.pixels(), CeilDiv(pooled.pixels(), most_bins));
-  return {Divisor(lanes),        Divisor(pooled.width), Divisor(CeilDiv(pooled.pixels(), bins)),
-          Divisor(pooled.count), bins,                  CeilDiv(pooled.channels, lanes * C::kCount)};
+  return {Divisor(lanes),
+          Divisor(pooled.width),
+          Divisor(CeilDiv(pooled.pixels(), bins)),
+          Divisor(pooled.count),
+          bins,
+          CeilDiv(pooled.channels, lanes * C::kCount)};
 }
 
 template <typename C, bool kStaged, typename T>
@@ -224,7 +232,8 @@ void LaunchPool(CudaStream stream, const RotatedRoiParams<T>& params) {
   const int64_t rois = int64_t{geometry.batch} * geometry.pooled.count;
   const int64_t each = rois * geometry.pooled.pixels() / (4 * DeviceAttribute(cudaDevAttrMultiProcessorCount));
   Plan plan = MakePlan<C>(geometry, kStaged ? 512 / kBytes : kWarpSize, Clamp<int64_t>(each, 8, kMostBins<A>));
-  plan.room = geometry.sampling_ratio > 0 ? Min(4 * geometry.sampling_ratio * geometry.sampling_ratio, kMostTaps) : kMostTaps;
+  plan.room =
+      geometry.sampling_ratio > 0 ? Min(4 * geometry.sampling_ratio * geometry.sampling_ratio, kMostTaps) : kMostTaps;
   plan.stage_at = CeilDiv<int>(plan.room * plan.bins * sizeof(Tap<A>), 16) * 16;
   const int lanes = plan.lanes.value(), passes = CeilDiv(plan.bins, (kBytes <= 16 ? kThreads / 2 : kThreads) / lanes);
   const int threads = CeilDiv(CeilDiv(plan.bins, passes) * lanes, kWarpSize) * kWarpSize;

@@ -209,7 +209,14 @@ def _spread(x: Array, batch: tuple[int, ...], like: Array) -> Array:
 
 
 def _lower_gradient(
-    call: Callable[..., Sequence[Array]], a: Array, b: Array, cotangent: Array, *, for_a: bool, kind: str, **options: Any
+    call: Callable[..., Sequence[Array]],
+    a: Array,
+    b: Array,
+    cotangent: Array,
+    *,
+    for_a: bool,
+    kind: str,
+    **options: Any,
 ) -> list[Array]:
     """The kernel sums parts of the other set apart. They take at most 2 MB in float32, unless there is only one."""
     own, others = (x.shape[-2] for x in ((a, b) if for_a else (b, a)))

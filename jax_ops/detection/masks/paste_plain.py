@@ -64,7 +64,8 @@ def _resize(maps: Array, rows: _Samples, columns: _Samples) -> Array:
         cells = samples.cell, samples.cell + (samples.far != 0)
         lines = jnp.moveaxis(values, axis, 0).at
         first, second = (
-            jnp.moveaxis(lines[cell].get(mode="promise_in_bounds", wrap_negative_indices=False), 0, axis) for cell in cells
+            jnp.moveaxis(lines[cell].get(mode="promise_in_bounds", wrap_negative_indices=False), 0, axis)
+            for cell in cells
         )
         blend = multiply(near, first) + multiply(far, jnp.where(far != 0, second, 0))
         return jnp.where(covered, blend, jnp.nan)

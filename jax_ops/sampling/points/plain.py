@@ -144,7 +144,9 @@ def grad_points(
     wide = library.computed_in(features.dtype)
     taps = _taps(coordinates.astype(wide), sampler.map_sizes(features.shape)[:2], sampler)
     samples = (jnp.moveaxis(samples, -1, 0) if sampler.channels_first else samples).astype(wide)[:, :, None]
-    dots = [(tap, jnp.where(tap.pixel >= 0, (_read(features, tap.pixel, sampler) * samples).sum(-1), 0)) for tap in taps]
+    dots = [
+        (tap, jnp.where(tap.pixel >= 0, (_read(features, tap.pixel, sampler) * samples).sum(-1), 0)) for tap in taps
+    ]
     along_x = _total(dot * tap.x.slope * tap.y.weight for tap, dot in dots)
     along_y = _total(dot * tap.x.weight * tap.y.slope for tap, dot in dots)
     slopes = jnp.stack([along_x, along_y], -1)
