@@ -1,10 +1,17 @@
 """Times jax_ops beside torchvision and plain JAX on JAX's default device, and judges each row against its target."""
 
 import argparse
+import ctypes
 import os
 from pathlib import Path
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch needs room on the same GPU
+
+# A large result in fresh pages takes up to five times as long on a CPU. So glibc is told, before any thread starts, to
+# keep one heap and to reuse all that is freed. That holds for the peers too.
+_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
+for setting_and_value in (_TRIM_THRESHOLD, -1), (_MMAP_MAX, 0), (_ARENA_MAX, 1):
+    ctypes.CDLL(None).mallopt(*setting_and_value)
 
 from benchmarks import harness, publish, report
 from benchmarks.catalogue import GROUPS, PUBLISHED, ROWS

@@ -15,8 +15,8 @@ from benchmarks.rows import Row
 
 _PEERS = {"torch": ("torch", "#e69f00"), "jax": ("plain JAX", "#0072b2")}
 _IN_README = (
-    *("retinanet", "multiclass", "proposals", "nms-1k", "nms-100k", "rpn-targets"),
-    *("roi", "roi-grad", "multiscale", "row-conv", "resnet-unit", "cast", "fold"),
+    *("retinanet", "multiclass", "nms-1k", "nms-100k", "rpn-targets", "task-aligned", "assign-900", "rotated-nms"),
+    *("roi", "roi-grad", "attn-enc", "attn-enc-grad", "paste", "row-conv", "resnet-unit", "q-mxfp8-both", "cast"),
 )
 _README_TABLE = re.compile(r"^\| Op \| Work \| jax_ops.*\n(?:\|.*\n)*", re.M)
 
@@ -25,15 +25,16 @@ def _factors(measured: Measurement) -> dict[str, float]:
     return {peer: time / measured.ours for peer, time in measured.fastest.items()}
 
 
-def _table(rows: list[Row], record: Record) -> str:
-    lines = [report.table_head(["Op", "Work"], ["jax_ops", "torch", "Plain JAX"])]
+def _table(rows: list[Row], record: Record, *, on_device: bool = False) -> str:
+    lines = [report.table_head(["Op", "Work"], ["jax_ops", "torch", "Plain JAX", *["On the device"] * on_device])]
     for row in rows:
         measured = record.rows[row.name]
         (ours, *times), factors = report.times(measured), _factors(measured)
         peers = [
             time and f"{time} (**{report.factor(factors[peer])}**)" for peer, time in zip(_PEERS, times, strict=True)
         ]
-        lines.append(report.table_line([row.title, report.work(row, measured), ours, *peers]))
+        alone = [report.whole(measured.on_device)] * on_device
+        lines.append(report.table_line([row.title, report.work(row, measured), ours, *peers, *alone]))
     return "\n".join(lines) + "\n"
 
 
@@ -74,8 +75,9 @@ def write_page(record: Record, folder: Path) -> list[Path]:
         f"![How many times as fast each op is as torch and as plain JAX]({picture.name})",
         "Times are in microseconds a call. Beside a peer's time is how many times as fast jax_ops is, so under 1 the\n"
         "peer is faster. A gradient is for the features unless the row says otherwise, and is timed without the\n"
-        "forward pass. An empty cell has no such peer.",
-        _table(rows, record),
+        "forward pass. An empty cell has no such peer."
+        + " The last column is our time without the host's share." * (record.device == "gpu"),
+        _table(rows, record, on_device=record.device == "gpu"),
     ]
     page.write_text("\n\n".join(parts))
     return [page, picture]

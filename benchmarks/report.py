@@ -26,7 +26,7 @@ def table_head(words: list[str], numbers: list[str]) -> str:
     return f"{table_line(words + numbers)}\n|{'---|' * len(words)}{'--:|' * len(numbers)}"
 
 
-HEADER = table_head(["Row", "Work"], ["jax_ops", "torch", "plain JAX", "Result", "Target", "Scratch"])
+HEADER = table_head(["Row", "Work"], ["jax_ops", "torch", "plain JAX", "Result", "Target", "Scratch", "On the device"])
 
 
 def factor(ratio: float) -> str:
@@ -37,10 +37,13 @@ def work(row: Row, measured: Measurement) -> str:
     return ", ".join(filter(None, [measured.size, row.work]))
 
 
+def whole(time: float | None) -> str:
+    return "" if time is None else f"{time:,.0f}"
+
+
 def times(measured: Measurement) -> list[str]:
     """Ours, torch's and plain JAX's."""
-    found = measured.ours, measured.fastest.get("torch"), measured.fastest.get("jax")
-    return ["" if time is None else f"{time:,.0f}" for time in found]
+    return [*map(whole, (measured.ours, measured.fastest.get("torch"), measured.fastest.get("jax")))]
 
 
 def _against_peers(row: Row, measured: Measurement, gpu: bool) -> Verdict:
@@ -84,4 +87,4 @@ def line(row: Row, record: Record) -> str:
     if row.aim and record.device == "gpu":
         target += f", aiming for {row.aim:g} µs"
     scratch = f"{measured.scratch_bytes / 1e6:.2f} MB" if measured.scratch_bytes >= _NO_SCRATCH else "0"
-    return table_line([f"`{row.name}`", work(row, measured), *times(measured), result, target, scratch])
+    return table_line([f"`{row.name}`", work(row, measured), *times(measured), result, target, scratch, whole(measured.on_device)])

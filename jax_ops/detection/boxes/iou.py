@@ -108,8 +108,8 @@ class _Lengths(NamedTuple):
         return _Lengths(*(length * factor for length in self))
 
 
-def _lengths(a: Array, b: Array, axis: int, offset: int) -> _Lengths:
-    a1, a2, b1, b2 = (box[..., i] for box in (a, b) for i in (axis, axis + 2))
+def _lengths(a: Sequence[Array], b: Sequence[Array], axis: int, offset: int) -> _Lengths:
+    a1, a2, b1, b2 = (box[i] for box in (a, b) for i in (axis, axis + 2))
     side_a, side_b = a2 - a1 + offset, b2 - b1 + offset
     shared = smaller(a2, b2) - larger(a1, b1) + offset
     between_centres = (a1 + side_a / 2) - (b1 + side_b / 2)
@@ -148,7 +148,8 @@ def _overlap(a: Array, b: Array, kind: str, pixel_offset: bool, rotated: bool) -
     """The formulas of the kernel's box_iou.h on boxes that broadcast, for XLA to fuse and JAX to differentiate."""
     if rotated:
         return probiou(a, b) if kind == "probiou" else rotated_overlap(a, b, kind)
-    along_x, along_y = (_lengths(a, b, axis, int(pixel_offset)) for axis in (0, 1))
+    corners = plain.corners(a), plain.corners(b)
+    along_x, along_y = (_lengths(*corners, axis, int(pixel_offset)) for axis in (0, 1))
 
     if kind == "ioa":
         return _covered(along_x, along_y)

@@ -174,6 +174,12 @@ def _detect(op: Op, head: Head, rest: Sequence[Array | None], top_k: int | None,
     return Detections(*op(*operands, top_k=detections.binding(top_k, max(head.pairs)), **options))
 
 
+def _joined(levels: Sequence[Array]) -> Sequence[Array]:
+    """Levels of one kind as one, whose gradient compiles sooner. Beside that of the scores, the copy costs little."""
+    kinds = {(x.shape[:-2], x.dtype, jax.typeof(x).sharding) for x in levels}
+    return [jnp.concatenate(levels, -2)] if len(kinds) == 1 else levels
+
+
 @jit(static_argnames=("top_k", "max_output", "from_logits", "pixel_offset"))
 def _retinanet(
     levels: dict[str, Any], arrays: Sequence[Any], image_scale: Array, score_threshold: Array | None, **options: Any
@@ -192,7 +198,8 @@ def _retinanet(
         (size, weights, max_log_scale, scale), pixel_offset = rest, options["pixel_offset"]
 
         def take(indices: Array) -> Array:
-            return jnp.concatenate([detections.take_from_levels(x, indices, head.dtype) for x in (deltas, anchors)], -1)
+            parts = [detections.take_from_levels(_joined(x), indices, head.dtype) for x in (deltas, anchors)]
+            return jnp.concatenate(parts, -1)
 
         rows = jnp.split(take_repeatably(take, found.indices), 2, axis=-1)
         boxes = decode_boxes(*rows, weights=weights, max_log_scale=max_log_scale, pixel_offset=pixel_offset)

@@ -22,6 +22,7 @@ from jax_ops.core.result_methods import Padded, Result
 _check = Checks("take_valid")
 
 # A scan by doubling makes log K passes and not two, but compiles in under half the time of `associative_scan`.
+_FEW_INDICES, _SHORT_ROW = 128, 16
 _FEW_ELEMENTS = 2**13
 
 
@@ -129,7 +130,7 @@ def _take(x: Array, indices: Array, mode: str) -> Array:
 
 def _mapped_like(x: Array, indices: Array) -> Array:
     """`x`, mapped and sharded by any `vmap` that maps `indices`."""
-    return jnp.where(_over_rows(indices.any(-1), x), x, x)
+    return jnp.where(_over_rows(indices[..., :1].any(-1), x), x, x)
 
 
 def _gather(x: Array, indices: Array) -> Array:
@@ -184,6 +185,10 @@ def take_repeatably(take: Callable[[Array], Array], indices: Array) -> Array:
     axis = indices.ndim - 1
     if indices.shape[axis] == 0:
         return take(indices)
+    if isinstance(indices.shape[axis], int) and indices.shape[axis] <= _FEW_INDICES:
+        row = jax.eval_shape(take, indices).shape[axis + 1 :]
+        if all(isinstance(size, int) for size in row) and math.prod(row) <= _SHORT_ROW:
+            return _take_by_comparing(take, indices)
     order = jnp.argsort(indices, axis=axis)
     ranked = jnp.take_along_axis(indices, order, axis=axis)
     starts = _shifted(ranked, axis, 1, -1) != ranked
@@ -203,6 +208,16 @@ def take_repeatably(take: Callable[[Array], Array], indices: Array) -> Array:
     else:
         runs = _double_while_needed(runs, ranked)
     return _take(runs, jnp.argsort(order, axis=axis), "clip").astype(heads.dtype)
+
+
+def _take_by_comparing(take: Callable[[Array], Array], indices: Array) -> Array:
+    """For a few short rows. It compares each index with every other, which compiles in a fraction of the time."""
+    axis = indices.ndim - 1
+    same = indices[..., :, None] == indices[..., None, :]
+    earlier = jax.lax.broadcast_to_rank(jnp.tri(indices.shape[axis], k=-1, dtype=bool), same.ndim)
+    heads = take(jnp.where((same & earlier).any(-1), -1, indices))
+    rows = jnp.expand_dims(heads.astype(jnp.float32) if heads.dtype.itemsize < 4 else heads, axis)
+    return jnp.where(_over_rows(same, rows), rows, 0).sum(axis + 1).astype(heads.dtype)
 
 
 def _double_while_needed(runs: Array, ranked: Array) -> Array:

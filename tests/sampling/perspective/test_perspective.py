@@ -311,6 +311,7 @@ def test_empty_maps(device, rng, shape, layout):
     check(rng, np.ones(shape, np.float32), quads, (2, 2), layout, corners=False, image_index=np.array([0]))
 
 
+@pytest.mark.kernels
 def test_the_gradient_sums_in_float32_and_repeats(device, rng):
     """Every quad puts weight 1 on pixel (1, 1); a float16 running sum would stop at 2048."""
 

@@ -170,6 +170,7 @@ def test_all_points_on_one_pixel(device, dtype, channels):
     assert_same(gradient[..., -1], f32([[0, 0, 0], [0, 2072, 2072], [0, 2072, 2072]]).astype(features.dtype))
 
 
+@pytest.mark.kernels
 def test_many_small_maps_get_the_gradients_that_each_gets_alone(device, rng):
     """The GPU sorts by only some bits of a pixel's number, which here many maps share."""
     args = normal(rng, 50, 3, 4, 4), spread(rng, 50, 40, low=-1.2), normal(rng, 50, 40, 4)
@@ -177,6 +178,7 @@ def test_many_small_maps_get_the_gradients_that_each_gets_alone(device, rng):
     assert_same(with_gradients(*args)[1], np.stack(alone))
 
 
+@pytest.mark.kernels
 def test_a_crowded_items_gradient_does_not_depend_on_its_neighbours(device, rng):
     features, grid, cotangent = normal(rng, 3, 2, 2, 4), spread(rng, 3, 500, low=-1), normal(rng, 3, 500, 4)
     expected = with_gradients(features, grid, cotangent)[1]

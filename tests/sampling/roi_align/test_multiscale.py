@@ -185,6 +185,7 @@ def test_only_some_levels_are_differentiated(device, rng, chosen):
     assert_close(tangent, oracle.multiscale_roi_align(alone, rois, (3, 2), **SMALL))
 
 
+@pytest.mark.kernels
 def test_the_gradient_sums_in_float32_and_repeats(device, rng):
     """Half of the rois put weight 1 on a pixel of level 0, and half on one of level 2."""
     rois = np.tile(f32([[4, 4, 8, 8], [8, 8, 40, 40]]), (4096, 1))

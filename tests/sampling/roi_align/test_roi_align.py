@@ -281,6 +281,7 @@ def test_empty_maps(device, implementation, shape):
     assert_same(got, (0 * cotangent, np.zeros(shape, np.float32), f32([[0, 0, 0, 0]])))
 
 
+@pytest.mark.kernels
 def test_the_gradient_sums_in_float32_and_repeats(device, rng):
     """Every roi puts weight 1 on pixel (1, 1); a float16 running sum would stop at 2048."""
     rois = np.tile(f32([1, 1, 2, 2]), (4096, 1))
