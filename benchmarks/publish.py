@@ -76,7 +76,8 @@ def write_page(record: Record, folder: Path) -> list[Path]:
         "Times are in microseconds a call. Beside a peer's time is how many times as fast jax_ops is, so under 1 the\n"
         "peer is faster. A gradient is for the features unless the row says otherwise, and is timed without the\n"
         "forward pass. An empty cell has no such peer."
-        + " The last column is our time without the host's share." * (record.device == "gpu"),
+        + " The last column is our time without the host's share."
+        * (record.device == "gpu"),
         _table(rows, record, on_device=record.device == "gpu"),
     ]
     page.write_text("\n\n".join(parts))

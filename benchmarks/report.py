@@ -87,4 +87,6 @@ def line(row: Row, record: Record) -> str:
     if row.aim and record.device == "gpu":
         target += f", aiming for {row.aim:g} µs"
     scratch = f"{measured.scratch_bytes / 1e6:.2f} MB" if measured.scratch_bytes >= _NO_SCRATCH else "0"
-    return table_line([f"`{row.name}`", work(row, measured), *times(measured), result, target, scratch, whole(measured.on_device)])
+    return table_line(
+        [f"`{row.name}`", work(row, measured), *times(measured), result, target, scratch, whole(measured.on_device)]
+    )

@@ -34,7 +34,7 @@ class Checks:
 
         Integers that would wrap on their way into JAX become floats here.
         """
-        if type(value) is float and compat.is_eager():
+        if _is_literal(value) and compat.is_eager():
             return _on_device(value)
         return value if isinstance(value, jax.Array) else self._for_jax(name, value, _floats_if_wide)
 
@@ -171,6 +171,8 @@ class Checks:
 
     def integer(self, name: str, value: Any, *, minimum: int | None = None, limit: float = MAX_COUNT) -> int:
         """A static integer."""
+        if type(value) is int and value <= limit and (minimum is None or value >= minimum):
+            return value
         if jax.export.is_symbolic_dim(value):
             return cast(int, value)
         if isinstance(value, bool) or not hasattr(value, "__index__"):
@@ -194,6 +196,8 @@ class Checks:
 
     def integer_tuple(self, name: str, values: Any, *, minimum: int | None = None) -> tuple[int, ...]:
         """Static integers of any size. One alone stands for a tuple of one."""
+        if type(values) is tuple and all(type(x) is int and (minimum is None or x >= minimum) for x in values):
+            return values
         several = is_several(values)
         if several and isinstance(values, jax.Array):  # under `jit`, indexing it would give traced values
             values = self.concrete(name, values)
@@ -233,21 +237,30 @@ class Checks:
         return value
 
 
-def _on_device(number: float) -> Any:
-    """Copying a threshold to a GPU takes longer than a small op does, so one copy serves all calls outside `jit`."""
-    array = _copied(number.hex())
-    return jnp.asarray(number) if array.is_deleted() else array
+def _is_literal(value: Any) -> bool:
+    """Whether it is a Python number or a short tuple of them, such as a threshold or an image's size."""
+    if type(value) is tuple:
+        return len(value) <= 8 and all(type(x) is not tuple and _is_literal(x) for x in value)
+    return type(value) is float or (type(value) is int and abs(value) < 2**31)
 
 
-@compat.cached_by_context
-def _copied(digits: str) -> Array:
-    """Text tells 0 from -0, and finds NaN again."""
-    return jnp.asarray(float.fromhex(digits))
+def _on_device(literal: Any) -> Any:
+    """Copying it to a GPU takes longer than a small op does, so one copy serves all calls outside `jit`."""
+    array = _kept_copy(literal, repr(literal))  # the text tells apart what is equal, such as 0.0 and -0.0
+    return _copy(literal) if array.is_deleted() else array
+
+
+def _copy(literal: Any, *_: str) -> Array:
+    """It has the type that `jit` would give, which is weak only for a float."""
+    return jnp.asarray(literal if type(literal) is float else np.asarray(literal))
+
+
+_kept_copy = compat.cached_by_context(_copy)
 
 
 def is_several(value: Any) -> bool:
     """Whether an argument is a sequence or an array, and not one number."""
-    return isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
+    return type(value) is not int and (isinstance(value, tuple | list | Sequence) or getattr(value, "ndim", 0) > 0)
 
 
 def rotation_hint(boxes: Array, rotated: bool | None, after: str = "") -> str:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -93,6 +93,7 @@ def key_for(check: Checks, rounding: str, key: Any) -> Any:
     return None if key is None else check.operand("key", key)
 
 
+@cache  # only a dtype that passes is remembered
 def _check_dtype(check: Checks, name: str, dtype: np.dtype[Any]) -> None:
     if dtype not in narrow.DTYPES:
         hint = f" It may also be {', '.join(x.name for x in narrow.DTYPES)}."

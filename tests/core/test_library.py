@@ -4,12 +4,14 @@ import re
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jax_ops as jo
 from jax_ops import extend
 from jax_ops.core import library
+from jax_ops.core.checks import Checks
 from tests.inputs import python
 from tests.specs import CASES
 
@@ -148,3 +150,22 @@ def test_kernels_replay_in_a_cuda_graph(gpu, rng, case):
     for _ in range(4):
         args = case.batch(rng, 2, n=200)
         jax.tree.map(np.testing.assert_array_equal, graphed(*args), case.call(*args))
+
+
+def test_a_call_outside_jit_copies_its_numbers_to_the_device_once(device):
+    boxes, scores = jnp.array([[0.0, 0, 4, 4], [0, 0, 4, 3]]), jnp.array([2.0, 1])
+
+    def call():
+        return jo.nms(jo.clip_boxes(boxes, (4, 4)), scores, 0.5).count
+
+    call()
+    with jax.transfer_guard_host_to_device("disallow_explicit"):
+        count = call()
+    assert count == 1
+
+
+def test_numbers_that_are_equal_or_were_deleted_are_not_mistaken(device):
+    rows, indices = jnp.ones(1), jnp.array([-1])
+    assert [np.signbit(jo.take_valid(rows, indices, fill=x))[0] for x in (0.0, -0.0)] == [False, True]
+    Checks("test").array("x", 0.25).delete()
+    assert jo.take_valid(rows, indices, fill=0.25).tolist() == [0.25]

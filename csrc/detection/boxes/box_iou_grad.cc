@@ -33,18 +33,19 @@ void SumTile(const BoxIouGradParams<T>& params, const Measure overlap, int item,
     } else {
       for (int j = 0; j < size; ++j) std::copy_n(given + params.Pair(first, begin + j), count, cotangents[j]);
     }
-    Vectorized([&] {
+    const auto add = [&](auto own_is_first) {
       Columns<Box<T>, kTile> sums = {};
-      const bool own_is_first = params.own_is_first;
       for (int j = 0; j < size; ++j) {
-        const MeasuredBox<T> other = others[j];
+        MeasuredBox<T> other = others[j];
         for (int i = 0; i < kTile; ++i) {
-          const MeasuredBox<T> own = {boxes[i], ordered[i], area[i], angle[i]};
+          MeasuredBox<T> own = {boxes[i], ordered[i], area[i], angle[i]};
           sums.Set(i, Added(sums[i], OverlapGradient(overlap, own, other, own_is_first, cotangents[j][i])));
         }
       }
       for (int i = 0; i < kTile; ++i) totals.Set(i, Added(totals[i], sums[i]));
-    });
+    };
+    constexpr bool kSymmetric = !std::is_same_v<Measure, Overlap<T, IouKind::kIoa>>;
+    Vectorized([&] { kSymmetric || params.own_is_first ? add(std::true_type()) : add(std::false_type()); });
   }
   for (int i = 0; i < count; ++i) {
     const Box<T> total = totals[i];

@@ -71,11 +71,11 @@ struct Ends {
   }
 
   // From the derivatives for the lengths to those for the own box's ends. A tie splits a derivative.
-  JO_HOST_DEVICE void Differentiate(const Lengths<T>& d, bool inverted, T& start, T& end) const {
+  JO_HOST_DEVICE void Differentiate(const Lengths<T>& d, T side, T& start, T& end) const {
     const auto if_above = [](T a, T b, T x) { return a > b ? x : a < b ? T(0) : x / 2; };
     const T high = if_above(own.high, other.high, d.hull), low = -if_above(other.low, own.low, d.hull);
-    start = (d.between_centres / 2 - d.own) - if_above(own.start, other.start, d.shared) + (inverted ? high : low);
-    end = (d.between_centres / 2 + d.own) + if_above(other.end, own.end, d.shared) + (inverted ? low : high);
+    start = (d.between_centres / 2 - d.own) - if_above(own.start, other.start, d.shared) + (side < 0 ? high : low);
+    end = (d.between_centres / 2 + d.own) + if_above(other.end, own.end, d.shared) + (side < 0 ? low : high);
   }
 };
 
@@ -84,9 +84,10 @@ template <typename T, IouKind kKind>
 JO_HOST_DEVICE Box<T> OverlapGradient(Overlap<T, kKind> overlap, const MeasuredBox<T>& own, const MeasuredBox<T>& other,
                                       bool own_is_first, T cotangent) {
   const Box<T>&a = own.box, &p = own.ordered, &b = other.box, &q = other.ordered;
-  const Ends<T> across = {{a.x1, a.x2, p.x1, p.x2}, {b.x1, b.x2, q.x1, q.x2}};
-  const Ends<T> down = {{a.y1, a.y2, p.y1, p.y2}, {b.y1, b.y2, q.y1, q.y2}};
-  const Lengths<T> along_x = across.Measure(overlap.offset), along_y = down.Measure(overlap.offset);
+  // GCC would keep constant structures in memory, and not vectorise.
+  Ends<T> across = {{a.x1, a.x2, p.x1, p.x2}, {b.x1, b.x2, q.x1, q.x2}};
+  Ends<T> down = {{a.y1, a.y2, p.y1, p.y2}, {b.y1, b.y2, q.y1, q.y2}};
+  Lengths<T> along_x = across.Measure(overlap.offset), along_y = down.Measure(overlap.offset);
   const auto positive = [](T x) { return x < 0 ? T(0) : x; };
   const auto reciprocal = [](T x) { return x == 0 ? T(0) : 1 / x; };
 
@@ -97,15 +98,14 @@ JO_HOST_DEVICE Box<T> OverlapGradient(Overlap<T, kKind> overlap, const MeasuredB
                                                : d.own + d.other);
   };
   const T x_unit = unit(along_x), y_unit = unit(along_y);
-  const Lengths<T> x = along_x.Times(x_unit), y = along_y.Times(y_unit);
-  const bool meet = (x.shared > 0) & (y.shared > 0), finite = (own.area < T(HUGE_VAL)) & (other.area < T(HUGE_VAL));
-  const T shared = meet ? x.shared * y.shared : T(0);
+  Lengths<T> x = along_x.Times(x_unit), y = along_y.Times(y_unit);
+  const T meeting = Min(x.shared, y.shared) > 0 ? x.shared * y.shared : T(0);
+  const T shared = own.area + other.area * 0 < T(HUGE_VAL) ? meeting : T(0);  // 0 unless both areas are finite
   const T area = positive(x.own) * positive(y.own), other_area = positive(x.other) * positive(y.other);
   const T whole = kKind != IouKind::kIoa ? (area + other_area) - shared : own_is_first ? area : other_area;
-  const bool overlapping = (shared > 0) & finite;
-  const T per_whole = reciprocal(whole), iou = overlapping ? shared * per_whole : T(0);
+  const T per_whole = reciprocal(whole), iou = shared > 0 ? shared * per_whole : T(0);
 
-  const T of_shared = overlapping ? cotangent * per_whole : T(0);
+  const T of_shared = shared > 0 ? cotangent * per_whole : T(0);
   T d_whole = -of_shared * iou, d_hull = 0;
   if constexpr (kKind == IouKind::kGiou) {
     const T per_hull = reciprocal(x.hull * y.hull);
@@ -113,17 +113,17 @@ JO_HOST_DEVICE Box<T> OverlapGradient(Overlap<T, kKind> overlap, const MeasuredB
   }
   const T d_shared = kKind == IouKind::kIoa ? of_shared : of_shared - d_whole;
   const T d_area = kKind == IouKind::kIoa && !own_is_first ? T(0) : d_whole;
-  const auto from_areas = [&](const Lengths<T>& d, const Lengths<T>& beside, T scale) {
-    const bool counts = kKind == IouKind::kGiou || overlapping;
-    return Lengths<T>{counts & !(d.own < 0) ? d_area * positive(beside.own) * scale : T(0), 0,
-                      counts & meet ? d_shared * beside.shared * scale : T(0),
+  const auto from_areas = [=](Lengths<T> d, Lengths<T> beside, T scale) {
+    const T of_own = d.own < 0 ? T(0) : d_area * positive(beside.own) * scale;
+    return Lengths<T>{kKind == IouKind::kGiou || shared > 0 ? of_own : T(0), 0,
+                      shared > 0 ? d_shared * beside.shared * scale : T(0),
                       kKind == IouKind::kGiou ? d_hull * beside.hull * scale : T(0), 0};
   };
   Lengths<T> dx = from_areas(x, y, x_unit), dy = from_areas(y, x, y_unit);
 
   if constexpr (kKind == IouKind::kDiou || kKind == IouKind::kCiou) {
     const T scale = UnitScale(Max(along_x.hull, along_y.hull));
-    const Lengths<T> u = along_x.Times(scale), v = along_y.Times(scale);
+    Lengths<T> u = along_x.Times(scale), v = along_y.Times(scale);
     const T per_diagonal = reciprocal(u.hull * u.hull + v.hull * v.hull), factor = 2 * cotangent * per_diagonal;
     const T distance = (u.between_centres * u.between_centres + v.between_centres * v.between_centres) * per_diagonal;
     dx.between_centres = -factor * u.between_centres * scale, dx.hull = factor * distance * u.hull * scale;
@@ -140,8 +140,8 @@ JO_HOST_DEVICE Box<T> OverlapGradient(Overlap<T, kKind> overlap, const MeasuredB
   }
 
   Box<T> gradient;
-  across.Differentiate(dx, along_x.own < 0, gradient.x1, gradient.x2);
-  down.Differentiate(dy, along_y.own < 0, gradient.y1, gradient.y2);
+  across.Differentiate(dx, along_x.own, gradient.x1, gradient.x2);
+  down.Differentiate(dy, along_y.own, gradient.y1, gradient.y2);
   return gradient;
 }
 
