@@ -2,9 +2,8 @@
 // Strategy: a block takes an image, with its candidates in shared memory if they fit. A step decays scores and
 //   finds the next best, with one barrier. Few candidates are near the kept box. Coarse outlines of one
 //   word each find them, and each warp queues its own and takes their exponentials with all its lanes at once.
-// Bound: the instructions of one multiprocessor, since each step needs the box that the last one chose. Blocks of 256
-// to
-//   1,024 threads are within a tenth of each other.
+// Bound: the instructions of one multiprocessor, since each step needs the box that the last one chose.
+//   Blocks of 256 to 1,024 threads are within a tenth of each other.
 // Determinism: a choice is the first of a total order, and a score changes at most once in a step.
 #include <cub/block/block_reduce.cuh>
 #include <cub/warp/warp_scan.cuh>
@@ -136,10 +135,11 @@ __device__ uint32_t Marked(int first, int size, const F& test) {
 #pragma unroll
   for (int turn = 0; turn < kTurns; ++turn) {
     const int place = first + turn * kTurn + threadIdx.x * kTogether;
-    const auto passes = test(place < size ? place : 0);
+    if (place >= size) break;
+    const auto passes = test(place);
 #pragma unroll
     for (int i = 0; i < kTogether; ++i) {
-      if (passes(i) & (place < size)) marks |= 1u << (turn * kTogether + i);
+      if (passes(i)) marks |= 1u << (turn * kTogether + i);
     }
   }
   return marks;
