@@ -33,6 +33,11 @@ def compiled(call):
     return jax.jit(with_gradients(call))
 
 
+def sums_repeat():
+    """On a GPU, the scatter of a plain form adds in no fixed order."""
+    return chosen_implementation.value != "xla" or jax.default_backend() != "gpu"
+
+
 @dataclasses.dataclass(frozen=True)
 class Row(Subject):
     """Stricter than check_op: the op takes batch axes itself, items are random, and answers must be closer."""
@@ -52,9 +57,7 @@ class Row(Subject):
         return compiled(self.op)(*batch)
 
     def compare(self, got, expected, other, *, exactly=False, only_gradients=False):
-        if chosen_implementation.value == "xla" and jax.default_backend() == "gpu":
-            exactly = False  # there XLA's scatter adds in no fixed order
-        (assert_same if exactly or self.tolerance == 0 else assert_close)(got, expected)
+        (assert_same if (exactly or self.tolerance == 0) and sums_repeat() else assert_close)(got, expected)
 
 
 def name_of(case):
@@ -125,7 +128,7 @@ def test_x64_changes_nothing(case, device, rng):
     args = case.batch(rng, 2)
     expected = with_gradients(case.call)(*args)
     with jax.enable_x64(True):
-        assert_same(with_gradients(case.call)(*args), expected)
+        (assert_same if sums_repeat() else assert_close)(with_gradients(case.call)(*args), expected)
 
 
 def test_works_under_strict_promotion(case, rng):
