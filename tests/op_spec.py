@@ -25,7 +25,6 @@ class Case:
     broadcasts: bool = True  # false if one argument alone sets the shape, or the call gets its batch axes from `vmap`
     any_shape: bool = False  # whether the op never sees a wrong shape of the first argument
     dtypes: tuple[str, ...] = ("int32", "float32")  # of the results
-    kernel: str = ""  # the name of its kernel, if that is not the op's
     op: str = ""  # the public name, which `OpSpec` fills in
 
     @property

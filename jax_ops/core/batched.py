@@ -19,7 +19,7 @@ from jax.interpreters import batching, mlir
 from jax_ops.core import compat, library, plain
 from jax_ops.core.checks import Checks
 from jax_ops.core.implementation import uses_kernel
-from jax_ops.core.limits import Sizes
+from jax_ops.core.limits import Sizes, public_caller
 from jax_ops.core.options import chosen_implementation
 from jax_ops.core.plain import Form, Summed
 from jax_ops.core.sharding import lowering
@@ -115,7 +115,8 @@ class BatchedPrimitive:
         self, operands: Sequence[Any], results: Sequence[Any], absent: tuple[int, ...], params: dict[str, Any]
     ) -> None:
         batch, cores = self._split(operands, absent)
-        sizes = Sizes(Checks(self.name), batch, [x.shape for x in operands], [x.shape for x in results])
+        check = Checks(public_caller(default=self.name))
+        sizes = Sizes(check, batch, [x.shape for x in operands], [x.shape for x in results])
         if not self._flat:
             sizes.check_items()
             sizes.check_axes()

@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import sys
+import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,6 +12,18 @@ from jax_ops.core.checks import Checks
 MAX_CHANNELS = 2**24
 MAX_ELEMENTS = 2**40
 MAX_BLOCKS = 2 * 10**9  # a CUDA grid has fewer than 2^31
+
+
+def public_caller(default: str) -> str:
+    """The public function that the user is in, since one kernel may serve several. A backward pass is in none."""
+    public, found = sys.modules["jax_ops"].__all__, default
+    for frame, _ in traceback.walk_stack(None):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package == "jax_ops" and frame.f_code.co_name in public:
+            found = frame.f_code.co_name
+        elif package not in ("jax", "jax_ops") and package not in sys.stdlib_module_names:
+            break
+    return found
 
 
 def check_loop(check: Checks, shape: Sequence[int]) -> None:

@@ -31,7 +31,6 @@ SPEC = OpSpec(
             broadcasts=False,
             any_shape=True,
             dtypes=("bfloat16",),
-            kernel="cast",
         )
     ],
     paths=[trees],

@@ -21,7 +21,6 @@ SPEC = OpSpec(
             smooth=False,
             any_shape=True,
             dtypes=("bfloat16",),
-            kernel="cast",
         )
     ],
     paths=[trees],

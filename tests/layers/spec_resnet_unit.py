@@ -76,7 +76,6 @@ SPEC = OpSpec(
             kernels=2,
             broadcasts=False,
             any_shape=True,
-            kernel="resnet_unit_moments",
         ),
         Case(
             "shortcut",

@@ -13,7 +13,6 @@ SPEC = OpSpec(
             smooth=False,
             any_shape=True,
             kernels=2,
-            kernel="quantize_amax",
         ),
         Case(
             "given",
@@ -21,7 +20,6 @@ SPEC = OpSpec(
             lambda rng, n: (normal(rng, n, 20), scalar(rng, 4e-4, 6e-4), raw_keys(rng)),
             smooth=False,
             broadcasts=False,
-            kernel="quantize",
         ),
     ],
     paths=[paths],

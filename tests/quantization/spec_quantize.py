@@ -20,7 +20,6 @@ SPEC = OpSpec(
             lambda x, key: jo.quantize(constant(x), "nvfp4", rounding="stochastic", key=key),
             lambda rng, n: (normal(rng, n, 3, 20), raw_keys(rng)),
             kernels=2,
-            kernel="quantize_amax",
             dtypes=("float4_e2m1fn", "float8_e4m3fn", "float32"),
             **CONSTANT,
         ),

@@ -14,7 +14,6 @@ SPEC = OpSpec(
             smooth=False,
             any_shape=True,
             dtypes=("float8_e4m3fn", "float32"),
-            kernel="quantize",
         )
     ],
     paths=[paths],

@@ -13,7 +13,6 @@ SPEC = OpSpec(
             lambda x: jo.view(x).diagonal(1, -1, -2)[..., None].broadcast_to((*np.shape(x)[:-2], 3, 2)).copy(),
             lambda rng, n: (normal(rng, n, 4, 3),),
             any_shape=True,
-            kernel="as_strided",
         )
     ],
     paths=[layouts],

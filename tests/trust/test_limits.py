@@ -27,7 +27,8 @@ def test_the_limit_is_taken_and_one_more_is_refused(limit):
 def test_limits_count_the_axes_of_vmap(case, rng):
     size, what = (2**40, "the number of elements") if SPECS[case.op].uses_shared_loop else (2**31, "the batch size")
     shapes = [jax.ShapeDtypeStruct((2**16, size >> 16, *x.shape), x.dtype) for x in case.batch(rng)]
-    with pytest.raises(ValueError, match=f"^{case.kernel or case.op}: {what} must be at most"):
+    name = "as_strided" if case.op == "view" else case.op  # it is what copies a View
+    with pytest.raises(ValueError, match=f"^{name}: {what} must be at most"):
         jax.eval_shape(jax.vmap(jax.vmap(case.call)), *shapes)
 
 

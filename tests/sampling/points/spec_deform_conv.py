@@ -26,7 +26,7 @@ def convolve_zeros(**options):
 
 SPEC = OpSpec(
     "deform_conv",
-    cases=[Case("masked", convolve, make, kernel="sample_points")],
+    cases=[Case("masked", convolve, make)],
     paths=[convolutions],
     large=[
         Large(

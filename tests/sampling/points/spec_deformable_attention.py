@@ -20,7 +20,7 @@ def attend_zeros(sizes, heads=1):
 
 SPEC = OpSpec(
     "deformable_attention",
-    cases=[Case("levels", attend, lambda rng, n: attention_inputs(rng, SIZES, n, 2, 3, 4), kernel="sample_points")],
+    cases=[Case("levels", attend, lambda rng, n: attention_inputs(rng, SIZES, n, 2, 3, 4))],
     paths=[attention],
     large=[
         Large(

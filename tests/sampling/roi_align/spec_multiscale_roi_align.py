@@ -56,7 +56,6 @@ SPEC = OpSpec(
                 [fine, coarse], rois, (2, 3), spatial_scales=(0.5, 0.25), canonical_size=6, canonical_level=2
             ),
             lambda rng, n: (normal(rng, 6, 7, 4), normal(rng, 3, 4, 4), pyramid_regions(rng, n, extent=14, smallest=2)),
-            kernel="roi_align",
         )
     ],
     paths=[paths],

@@ -102,7 +102,6 @@ SPEC = OpSpec(
                 any_angle(rng, regions(rng, n, height=6, width=7)),
                 scalar(rng, 0.5, 1.2),
             ),
-            kernel="rotated_roi_align",
         ),
     ],
     paths=[paths],
