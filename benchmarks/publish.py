@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from benchmarks.rows import Row
 _PEERS = {"torch": ("torch", "#e69f00"), "jax": ("plain JAX", "#0072b2")}
 _IN_README = (
     *("retinanet", "multiclass", "nms-1k", "nms-100k", "rpn-targets", "task-aligned", "assign-900", "rotated-nms"),
-    *("roi", "roi-grad", "attn-enc", "attn-enc-grad", "paste", "row-conv", "resnet-unit", "q-mxfp8-both", "cast"),
+    *("roi", "roi-grad", "attn-enc", "attn-enc-grad", "paste", "row-conv", "resnet-unit", "q-mxfp8", "cast"),
 )
 _README_TABLE = re.compile(r"^\| Op \| Work \| jax_ops.*\n(?:\|.*\n)*", re.M)
 
@@ -84,15 +85,16 @@ def write_page(record: Record, folder: Path) -> list[Path]:
     return [page, picture]
 
 
-def publish(record: Record, root: Path) -> list[Path]:
+def publish(record: Record, root: Path, without: Collection[str] = ()) -> list[Path]:
     """Stores the published rows' figures beside their page, from where they can be rendered again."""
-    if missing := [row.name for row in PUBLISHED if row.name not in record.rows]:
+    names = [row.name for row in PUBLISHED if row.name not in without]
+    if missing := [name for name in names if name not in record.rows]:
         raise SystemExit(f"The run lacks {', '.join(missing)}. Finish it with `python -m benchmarks --resume`.")
-    record = replace(record, rows={row.name: record.rows[row.name] for row in PUBLISHED})
+    record = replace(record, rows={name: record.rows[name] for name in names})
     folder, readme = root / "docs" / "speed", root / "README.md"
     written = [record.save(folder), *write_page(record, folder)]
     if record.device == "gpu":
-        table = _table([ROWS[name] for name in _IN_README], record)
+        table = _table([ROWS[name] for name in _IN_README if name in names], record)
         text, count = _README_TABLE.subn(lambda _: table, readme.read_text())
         if count != 1:
             raise SystemExit(f"{readme} must have one table that begins `| Op | Work | jax_ops`, and has {count}.")
@@ -104,10 +106,19 @@ def publish(record: Record, root: Path) -> list[Path]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.publish", description=__doc__)
     parser.add_argument("figures", type=Path, nargs="+", help="a run's gpu.json or cpu.json")
-    for path in parser.parse_args().figures:
+    parser.add_argument(
+        "--without",
+        nargs="+",
+        default=(),
+        choices=[row.name for row in PUBLISHED],
+        metavar="ROW",
+        help="rows to leave out, because other work disturbed their timing",
+    )
+    args = parser.parse_args()
+    for path in args.figures:
         if not path.is_file():
             parser.error(f"{path} is not a file")
-        print("Wrote", *publish(Record.load(path), Path(__file__).parents[1]))
+        print("Wrote", *publish(Record.load(path), Path(__file__).parents[1], args.without))
 
 
 if __name__ == "__main__":

@@ -106,11 +106,15 @@ def test_publishing_gives_users_ops_and_factors_and_no_regression_rows(tmp_path)
     publish.publish(record, tmp_path)
 
     page = (folder / "gpu.md").read_text()
-    line = "| `fold` | some boxes, step 160 | 100 | 4,200 (**42x**) | 50 (**0.50x**) |\n"
-    assert line in page
-    assert line in readme.read_text()
+    line = "| `cast` | some boxes, to bfloat16 | 100 | 4,200 (**42x**) | 50 (**0.50x**) |"
+    assert f"{line}  |\n" in page
+    assert f"{line}\n" in readme.read_text()
     assert page.count("some boxes") == len(PUBLISHED) == len(GROUPS["targets"] + GROUPS["uses"])
     assert list(Record.load(folder / "gpu.json").rows) == [row.name for row in PUBLISHED]
+
+    publish.publish(record, tmp_path, without=["cast"])
+    assert "| `cast` |" not in (folder / "gpu.md").read_text() + readme.read_text()
+    assert "cast" not in Record.load(folder / "gpu.json").rows
 
 
 def test_every_target_is_also_measured_at_ten_times_its_size():

@@ -1,6 +1,6 @@
 // box_iou_grad on the CPU.
-// Strategy: a task takes a few boxes of its own set, one in each lane of a vector, and walks through a part of the
-// other. Determinism: a lane sums a box's gradient in the order of the other set.
+// Strategy: a task takes a few boxes of its own set, one in each lane of a vector, and walks through part of the other.
+// Determinism: a lane sums a box's gradient in the order of the other set.
 #include "csrc/detection/boxes/box_iou_grad.h"
 
 #include <algorithm>

@@ -1,6 +1,5 @@
-// Suppression by position, for a long list of which most boxes are kept, where the rounds of suppress.cuh are
-// quadratic. Strategy: the candidates are sorted by size and then along a Hilbert curve. Each 32 make a leaf, and each
-// 32 nodes a
+// Suppression by position, for a long list of which most boxes are kept. There suppress.cuh's rounds are quadratic.
+// Strategy: the candidates are sorted by size and then along a Hilbert curve. Each 32 make a leaf, and each 32 nodes a
 //   node of the next level. In a sweep, a warp takes a leaf and tests its open candidates against the leaves near them.
 //   One is struck out if a kept box suppresses it, and kept once no open one could. A few sweeps settle nearly all.
 //   Long chains of boxes that each wait for the one before are left to the rounds.
