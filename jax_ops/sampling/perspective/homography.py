@@ -46,8 +46,10 @@ def _fit(quads: Array, scale: Array, columns: Array, rows: int) -> tuple[_Vector
 def matrices(quads: Array, scale: Array, columns: Array, rows: int) -> Array:
     """`[..., R, 3, 3]`, for quads that span `columns` of a grid with `rows` rows."""
     p0, *steps = _fit(quads, scale, columns, rows)
-    shifted = [[x + p0.x * z, y + p0.y * z, z] for x, y, z in steps]
-    return jnp.stack([jnp.stack(column, -1) for column in (*shifted, [*p0, jnp.ones_like(p0.x)])], -1)
+    (x1, y1, z1), (x2, y2, z2) = ([x + p0.x * z, y + p0.y * z, z] for x, y, z in steps)
+    entries = jnp.stack([x1, x2, p0.x, y1, y2, p0.y, z1, z2], -1)
+    # Under `vmap`, a constant 1 would not have the others' sharding, and could not be stacked with them.
+    return jnp.pad(entries, [(0, 0)] * p0.x.ndim + [(0, 1)], constant_values=1).reshape(*p0.x.shape, 3, 3)
 
 
 def points(quads: Array, scale: Array, columns: Array, size: tuple[int, int]) -> tuple[Array, Array]:

@@ -25,6 +25,7 @@ SPEC = OpSpec(
     cases=[
         Case("iou", jo.box_iou, lambda rng, n: two_sets(rng, n, 3)),
         Case("giou", lambda a, b: jo.box_iou(a, b, kind="giou"), lambda rng, n: two_sets(rng, 3, n)),
+        Case("ioa", lambda a, b: jo.box_iou(a, b, kind="ioa"), lambda rng, n: two_sets(rng, n, 3)),
         Case(
             "rows",
             lambda a, b: jo.box_iou(a, b, kind="diou", all_pairs=False),
