@@ -10,6 +10,7 @@ namespace quantize {
 namespace {
 
 constexpr int kGroup = 1 << kGroupShift, kCapacity = 1 << kTileShift, kPiece = kTileCapacity<float>;
+constexpr int kRunShift = 7, kRun = 1 << kRunShift;
 
 Element ElementOf(Format format) {
   if (format == Format::kWide) return Element::Of<float>();
@@ -23,11 +24,14 @@ class TileWork {
         tile_(tile),
         slots_(params, tile),
         groups_(CeilDiv(tile.columns, kGroup)),
-        pitch_(groups_ * kGroup) {}
+        pitch_(groups_ * kGroup),
+        in_runs_(slots_.column_shift >= kRunShift && !params.key && !params.fake && !params.copies[tile.copy].packed) {}
 
   void Run() {
     Load();
-    Settle();
+    FindScales();
+    if (in_runs_) return WithValueType(params_.type, [&](auto zero) { ConvertRuns<decltype(zero)>(); });
+    SpreadScales();
     if (params_.key) Draw();
     WithValueType(params_.type, [&](auto zero) { Convert<decltype(zero)>(); });
     if (!params_.fake) return StoreCodes();
@@ -55,8 +59,8 @@ class TileWork {
   }
 
   void Load() {
-    ForEachPiece(params_.x[tile_.item].data, [](const Patch& patch, float* values) {
-      patch.PrefetchNext();
+    ForEachPiece(params_.x[tile_.item].data, [&](const Patch& patch, float* values) {
+      if (!in_runs_) patch.PrefetchNext();
       TileIo<float>::Load(patch, values);
     });
     if (pitch_ == tile_.columns) return;
@@ -64,16 +68,19 @@ class TileWork {
       std::fill_n(values_ + row * pitch_ + tile_.columns, pitch_ - tile_.columns, 0);
   }
 
-  // Gives each group the scale of its block.
-  void Settle() {
+  void FindScales() {
     alignas(64) uint32_t maxima[kMaxSlots];
-    alignas(64) Scale table[kMaxSlots];
-    const Slots slots = slots_;  // a copy, which no store could be thought to change
     if (params_.rule != ScaleRule::kGiven || params_.amax) FindMaxima(maxima);
-    if (params_.amax) Raise(params_.amax + tile_.item, *std::max_element(maxima, maxima + slots.count));
-    params_.rule == ScaleRule::kGiven ? ReadScales(table) : MakeScales(maxima, table);
+    if (params_.amax) Raise(params_.amax + tile_.item, *std::max_element(maxima, maxima + slots_.count));
+    params_.rule == ScaleRule::kGiven ? ReadScales(table_) : MakeScales(maxima, table_);
+  }
+
+  // Gives each group the scale of its block.
+  void SpreadScales() {
+    const Slots slots = slots_;  // a copy, which no store could be thought to change
     for (int row = 0, groups = groups_; row < tile_.rows; ++row) {
-      for (int group = 0; group < groups; ++group) scales_[row * groups + group] = table[slots.Of(row, group * kGroup)];
+      for (int group = 0; group < groups; ++group)
+        scales_[row * groups + group] = table_[slots.Of(row, group * kGroup)];
     }
   }
 
@@ -88,7 +95,20 @@ class TileWork {
           target[i] = Max(read(source[2 * i]), read(source[2 * i + 1]));
         }
       };
-      pair_off(+values_, from, [](float x) { return Magnitude(x); });
+      if (slots.column_shift >= kRunShift && pitch_ % kRun == 0) {  // a run folds into one group with no shuffle
+        for (int run = 0, runs = tile_.rows * pitch_ / kRun; run < runs; ++run) {
+#pragma omp simd
+          for (int i = 0; i < kGroup; ++i) {
+            uint32_t most = 0;
+#pragma GCC unroll 8
+            for (int j = 0; j < kRun; j += kGroup) most = Max(most, Magnitude(values_[run * kRun + j + i]));
+            from[run * kGroup + i] = most;
+          }
+        }
+        shift = kRunShift - kGroupShift;
+      } else {
+        pair_off(+values_, from, [](float x) { return Magnitude(x); });
+      }
       for (; shift < slots.column_shift && pitch_ % (2 << shift) == 0; std::swap(from, to)) {
         ++shift;
         pair_off(from, to, [](uint32_t x) { return x; });
@@ -149,6 +169,32 @@ class TileWork {
   }
 
   template <typename T>
+  static uint8_t CodeOf(float scaled) {
+    return Narrow<T>(Saturate(scaled, kLargestOf<T>)).bits;
+  }
+
+  // Where long runs share a scale, one pass scales, rounds and stores them. Meanwhile it fetches the next tile.
+  template <typename T>
+  void ConvertRuns() {
+    const Floats<float> x = params_.x[tile_.item];
+    const int64_t length = params_.copies[0].columns, width = x.width();
+    const int64_t ahead = tile_.columns == length ? tile_.rows * length : tile_.columns;
+    uint8_t* const codes = static_cast<uint8_t*>(params_.copies[tile_.copy].values) + tile_.ItemStart(params_);
+    Vectorized([&, tile = tile_, slots = slots_] {
+      for (int row = 0; row < tile.rows; ++row) {
+        const int64_t start = tile.Position(params_, row, 0);
+        for (int column = 0; column < tile.columns; column += kRun) {
+          if (tile.copy == 0) Prefetch(x.data, (start + column + ahead) * width, kRun * width);
+          const float multiplier = table_[slots.Of(row, column)].multiplier;
+          Transform(
+              Count<kRun>{Min(kRun, tile.columns - column)}, codes + start + column,
+              [=](float value) { return CodeOf<T>(Scaled(value, multiplier)); }, values_ + row * pitch_ + column);
+        }
+      }
+    });
+  }
+
+  template <typename T>
   void Convert() {
     const int groups = tile_.rows * groups_;
     const Count<kCapacity> count = {groups * kGroup};
@@ -163,7 +209,7 @@ class TileWork {
       if (params_.key) {
         Transform(count, codes_, [](float x, uint32_t draw) { return RandomCode<T>(x, draw); }, +values_, +draws_);
       } else {
-        Transform(count, codes_, [](float x) { return Narrow<T>(Saturate(x, kLargestOf<T>)).bits; }, +values_);
+        Transform(count, codes_, [](float x) { return CodeOf<T>(x); }, +values_);
       }
       if (!params_.fake) return;
       Transform(count, values_, [](uint8_t code) { return Widen(T{code}); }, +codes_);
@@ -195,7 +241,9 @@ class TileWork {
   const Tile tile_;
   const Slots slots_;
   const int groups_, pitch_;  // of a row
-  Scale scales_[kMaxSlots];
+  const bool in_runs_;
+  alignas(64) Scale table_[kMaxSlots];  // for each block
+  Scale scales_[kMaxSlots];             // for each group
   alignas(64) float values_[kCapacity];
   alignas(64) uint32_t draws_[kCapacity];
   alignas(64) uint8_t codes_[kCapacity], pairs_[kCapacity / 2];

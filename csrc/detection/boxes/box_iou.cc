@@ -47,7 +47,8 @@ void FillRotatedTile(const BoxIouParams<T>& params, int item, int first_row, int
   const int64_t stride = params.num_b;
   const bool over_first = params.kind == IouKind::kIoa;
   T* const out = params.result + (int64_t{item} * params.num_a + first_row) * stride + first_column;
-  int near[kTile], pairs[2 * kTile], listed = 0;  // a pair is `row * kTile + column`
+  uint32_t near[kTile] = {};
+  int pairs[2 * kTile], listed = 0;  // a pair is `row * kTile + column`
   for (int i = 0; i < rows; ++i) {
     const RotatedBox<T> row = sides[0][i];
     int count = 0;
@@ -58,7 +59,12 @@ void FillRotatedTile(const BoxIouParams<T>& params, int item, int first_row, int
       std::copy_n(found, columns, out + i * stride);
     } else {
       std::fill_n(out + i * stride, columns, T(0));
-      for (int j = 0; count > 0 && j < columns; ++j) pairs[listed] = i * kTile + j, listed += near[j];
+      for (int first = 0; count > 0; first += 32) {
+        uint32_t bits = 0;
+#pragma omp simd reduction(| : bits)
+        for (int j = 0; j < 32; ++j) bits |= near[first + j] << j;
+        for (; bits; bits &= bits - 1, --count) pairs[listed++] = i * kTile + first + __builtin_ctz(bits);
+      }
     }
     if (listed < kTile && i + 1 < rows) continue;
 

@@ -153,10 +153,10 @@ struct Slice {
     values.Store(pixel + first);
   }
 
-  // Starts to fetch the slice of the pixel at `offset`, which need not exist.
+  // Starts to fetch the slice of the pixel at `offset`, which need not exist. For a short one that does not pay.
   template <typename T>
   void Prefetch(const T* array, int64_t offset) const {
-    if constexpr (!kApart) jo::Prefetch(array, (offset + first) * sizeof(T), kCount * sizeof(T));
+    if constexpr (!kApart && kCount > 4) jo::Prefetch(array, (offset + first) * sizeof(T), kCount * sizeof(T));
   }
 
   int64_t first;

@@ -21,6 +21,7 @@ void AddRun(const Points<A>& points, const Run<A>& run, const T* map, A* sums, S
   if (std::is_same_v<Sampled<T>, float> && first && last && columns == 1) {  // most grids, where these tests would show
     return ForEachSlice<T>(points, run.rows, [=](int64_t row, auto slice) {
       typename decltype(slice)::Values total = {};
+      slice.Prefetch(samples, (row + 16) * to.pixel);
       add(row, slice, total);
       slice.Store(total, samples + row * to.pixel, to.channel);
     });

@@ -125,10 +125,13 @@ void RoiAlign(const CpuThreads& threads, const RoiAlignParams<T>& params) {
       Sampled<T>* const out = params.pooled + pooled.Offset(index) + first_bin * pooled.pixel_stride();
       if (transposes) untransposed.resize(bins * depth);
       Sampled<T>* const channels_last = transposes ? untransposed.data() : out;
+      const int64_t next_row = pooled.width * depth * sizeof(*out);  // in bytes
       const RoiRegion<Wide<T>> region = params.geometry.RegionOf(item, roi);
       pooler.Run(params.geometry, region, params.maps.Image(params.geometry, item, region.level, region.image), mine,
                  [=](int64_t bin, int64_t channel, const auto& sums) {
-                   NarrowRun(sums, std::size(sums), channels_last + (bin - first_bin) * depth + channel);
+                   Sampled<T>* const to = channels_last + (bin - first_bin) * depth + channel;
+                   if constexpr (sizeof(sums) >= 64) Prefetch(to, next_row, std::size(sums) * sizeof(*to));
+                   NarrowRun(sums, std::size(sums), to);
                  });
       if (transposes) Transpose(channels_last, depth, bins, depth, out, pooled.pixels());
     }

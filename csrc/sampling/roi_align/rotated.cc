@@ -1,6 +1,6 @@
 // roi_align of rotated rois and its gradients, on the CPU.
 // Strategy: a task lists a bin's taps, with those on one pixel merged, and then runs along the channels.
-// Determinism: one thread sums each output, in the order of the samples.
+// Determinism: one thread sums each output, in a fixed order.
 #include "csrc/sampling/roi_align/rotated.h"
 
 #include <utility>
@@ -12,49 +12,60 @@
 namespace jo {
 namespace {
 
-// Some taps of one bin.
+constexpr int64_t kBinsAhead = 4;
+
+// Some taps of one bin. Those on one pixel meet in a table of 8 x 8 slots, by their row and column.
 template <typename A>
 class TapList {
  public:
   using Tap = typename TapTable<A>::Tap;
+  using Taps = typename TapTable<A>::Taps;
 
-  bool full() const { return size_ + 4 > kMost; }
-  typename TapTable<A>::Taps taps() const { return {taps_, taps_ + size_}; }
-  void Clear() { size_ = 0; }
+  bool full() const { return size_ + 4 + kSlots > kMost; }
 
-  // Whether a pixel is new cannot be predicted, so that takes no branch.
+  // Whether a pixel is new cannot be predicted, so that takes no branch. A slot is seldom wanted by two pixels.
   void Add(const RotatedRegion<A>& region, const BilinearPoint<A> point) {
-    int size = size_;
+    uint64_t used = used_;
 #pragma GCC unroll 4
     for (int k = 0; k < 4; ++k) {
       const A weight = point.Weight(k);
       if (weight == 0) continue;
       const int pixel = region.Pixel(point, k);
-      int16_t& noted = slots_[(point.y.pixel + k / 2) & 7][(point.x.pixel + k % 2) & 7];
-      taps_[size] = {pixel, 0};
-      const int fresh = (noted >= size) | (taps_[noted].pixel != pixel), slot = noted + (-fresh & (size - noted));
-      taps_[slot].weight += weight, noted = slot, size += fresh;
+      const int slot = ((point.y.pixel + k / 2) & 7) * 8 + ((point.x.pixel + k % 2) & 7);
+      if (__builtin_expect((pixels_[slot] ^ pixel) & -static_cast<int>(used >> slot & 1), 0)) Evict(slot);
+      pixels_[slot] = pixel, weights_[slot] += weight, used |= uint64_t{1} << slot;
     }
-    size_ = size;
+    used_ = used;
+  }
+
+  // Empties the list. The taps last until the next `Add`.
+  Taps Take() {
+    for (uint64_t left = std::exchange(used_, 0); left; left &= left - 1) Evict(__builtin_ctzll(left));
+    return {taps_, taps_ + std::exchange(size_, 0)};
   }
 
  private:
-  static constexpr int kMost = 128;
-  Tap taps_[kMost] = {};
-  int16_t slots_[8][8] = {};  // where a pixel's tap may be, by its row and column
-  int size_ = 0;
+  static constexpr int kSlots = 64, kMost = 128;
+
+  void Evict(int slot) { taps_[size_++] = {pixels_[slot], std::exchange(weights_[slot], A(0))}; }
+
+  Tap taps_[kMost];
+  int pixels_[kSlots] = {};
+  A weights_[kSlots] = {};
+  uint64_t used_ = 0;
+  int64_t size_ = 0;
 };
 
 // Adds the taps' pixels to `sums`, which has an entry for each channel.
 template <typename T, typename A = Wide<T>>
-JO_OUT_OF_LINE void AddTaps(const TapList<A>& list, const Planes& map, const T* image, A* sums) {
+JO_OUT_OF_LINE void AddTaps(typename TapTable<A>::Taps taps, const Planes& map, const T* image, A* sums) {
   if (map.channels_first) {
     for (int c = 0; c < map.channels; ++c) {
-      for (const auto tap : list.taps()) sums[c] += tap.weight * Widen(image[c * map.channel_stride() + tap.pixel]);
+      for (const auto tap : taps) sums[c] += tap.weight * Widen(image[c * map.channel_stride() + tap.pixel]);
     }
     return;
   }
-  Vectorized([=, taps = list.taps(), depth = map.channels](auto isa) {
+  Vectorized([=, depth = map.channels](auto isa) {
     Blend<A>(isa, taps, image, 0, depth, depth,
              [=](int64_t first, const auto& block) { AddScaled(block, A(1), std::size(block), sums + first); });
   });
@@ -67,9 +78,8 @@ void PoolRow(const RotatedRegion<A> region, const Planes& map, const T* image, c
     bool flushed = false;
     const auto flush = [&] {
       if (!std::exchange(flushed, true)) std::fill_n(sums, pooled.channels, A(0));
-      AddTaps(list, map, image, sums), list.Clear();
+      AddTaps(list.Take(), map, image, sums);
     };
-    list.Clear();
     region.ForEachSample(row, column, [&](int, int, const BilinearPoint<A>& point) {
       list.Add(region, point);
       if (list.full()) flush();
@@ -80,7 +90,9 @@ void PoolRow(const RotatedRegion<A> region, const Planes& map, const T* image, c
       for (int c = 0; c < pooled.channels; ++c) bin[c * pooled.channel_stride()] = Narrow<Sampled<T>>(sums[c]);
       continue;
     }
-    Vectorized([=, taps = list.taps(), depth = map.channels](auto isa) {
+    // Stores that missed the cache would hold up those that list the next bin's taps.
+    Prefetch(bin, kBinsAhead * pooled.channels * sizeof(*bin), pooled.channels * sizeof(*bin));
+    Vectorized([=, taps = list.Take(), depth = map.channels](auto isa) {
       Blend<A>(isa, taps, image, 0, depth, depth,
                [=](int64_t first, const auto& block) { NarrowRun(block, std::size(block), bin + first); });
     });
@@ -173,8 +185,8 @@ void RoiAlignGradRois(const CpuThreads& threads, const RotatedGradRoisParams<T>&
         WidenRun(given, pooled.channel_stride(), pooled.channels, cotangent.data());
         region.ForEachSample(bin / pooled.width, bin % pooled.width, [&](int p, int q, const BilinearPoint<A>& point) {
           std::fill(samples.begin(), samples.end(), A(0));
-          list.Clear(), list.Add(region, point);
-          AddTaps(list, geometry.maps[region.level], image, samples.data());
+          list.Add(region, point);
+          AddTaps(list.Take(), geometry.maps[region.level], image, samples.data());
           const A dot = Dot(samples.data(), cotangent.data(), pooled.channels);
           totals[0] += dot, totals[1] += dot * region.across.Fraction(q), totals[2] += dot * region.down.Fraction(p);
         });
