@@ -10,6 +10,7 @@ import matplotlib
 import numpy as np
 from jax.typing import ArrayLike
 from matplotlib.axes import Axes
+from matplotlib.cbook import normalize_kwargs
 from matplotlib.colors import to_rgb
 from matplotlib.patches import Polygon
 
@@ -65,16 +66,18 @@ def draw_boxes(
     corners = np.asarray(convert_boxes(rows, "xyxy" if rows.shape[1] == 4 else "cxcywha", "xyxyxyxy")).reshape(-1, 4, 2)
     valid = valid & np.isfinite(corners).all((1, 2)) & (True if classes is None else classes >= 0)
 
+    style = normalize_kwargs(style, Polygon)
     if axes.images:
         axes.set_autoscale_on(False)
     for row in np.flatnonzero(valid)[::-1]:
         label = 0 if classes is None else int(classes[row])
         colour = style.get("color", _PALETTE[label % len(_PALETTE)])
-        axes.add_patch(Polygon(corners[row], **{"fill": False, "linewidth": 1.5, "color": colour} | style))
+        outline = axes.add_patch(Polygon(corners[row], fill="facecolor" in style, linewidth=1.5, color=colour))
+        outline.set(**style)
         words = [] if classes is None else [str(label) if class_names is None else _name(check, class_names, label)]
         words += [] if values is None else [f"{float(values[row]):.2f}"]
         if tags and words:
-            _tag(axes, corners[row], " ".join(words), colour)
+            _tag(axes, corners[row], " ".join(words), style.get("edgecolor", colour))
     axes.autoscale_view()
 
 

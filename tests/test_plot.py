@@ -51,3 +51,14 @@ def test_errors_name_the_argument(axes):
         plot.draw_boxes(axes, np.ones((1, 4)), labels=[2], class_names=["a"])
     with pytest.raises(ValueError, match=r"^draw_masks: masks must be bool"):
         plot.draw_masks(axes, np.ones((1, 4, 4)))
+
+
+@pytest.mark.filterwarnings("error")
+def test_each_style_of_a_polygon_takes_effect():
+    axes = Figure().add_subplot()
+    plot.draw_boxes(axes, [[0, 0, 4, 2]], labels=[1], edgecolor="red", lw=3)
+    plot.draw_boxes(axes, [[0, 0, 4, 2]], fc="blue")
+    outlined, filled = axes.patches
+    assert (outlined.get_edgecolor(), outlined.get_linewidth(), outlined.get_fill()) == ((1, 0, 0, 1), 3, False)
+    assert axes.texts[0].get_bbox_patch().get_facecolor() == (1, 0, 0, 1)
+    assert filled.get_facecolor() == (0, 0, 1, 1)

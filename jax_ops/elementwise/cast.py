@@ -72,7 +72,7 @@ def cast(
     if jnp.iscomplexobj(x.base if isinstance(x, View) else x) and target.kind not in "bc":
         message = f"cast: converting complex values to {target} discards the imaginary part. To do so, pass x.real."
         warnings.warn(message, np.exceptions.ComplexWarning, stacklevel=2)
-    if _would_narrow(x):
+    if would_narrow(x):
         with jax.enable_x64(True):
             return run(operand(_check, "x", x), keys)
     return run(operand(_check, "x", x), keys)
@@ -112,7 +112,7 @@ def target_dtype(check: Checks, dtype: Any) -> np.dtype[Any]:
     return kept
 
 
-def _would_narrow(x: Any) -> bool:
+def would_narrow(x: Any) -> bool:
     """Whether this is 64-bit data, which JAX would round or wrap on the way in."""
     dtype = np.dtype(np.float64) if isinstance(x, float) else x.dtype
     return bool(jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True) != dtype)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from jax import Array
 from jax_ops.core import compat
 from jax_ops.core.checks import Checks
 from jax_ops.core.jit import jit
-from jax_ops.elementwise.cast import key_for, rounding_for, target_dtype
+from jax_ops.elementwise.cast import key_for, rounding_for, target_dtype, would_narrow
 from jax_ops.elementwise.cast_many import Job, cast_many
 
 
@@ -44,7 +45,8 @@ def cast_tree(
     key, saturate = key_for(check, rounding, key), check.flag("saturate", saturate)
     leaves, structure = jax.tree.flatten(tree)
     chosen = {i: x for i, x in enumerate(leaves) if _is_array(x) and jnp.issubdtype(x.dtype, jnp.floating)}
-    changed = _cast_leaves(chosen, key, job=Job(target, rounding, saturate))
+    with jax.enable_x64(True) if any(map(would_narrow, chosen.values())) else nullcontext():
+        changed = _cast_leaves(chosen, key, job=Job(target, rounding, saturate))
     return jax.tree.unflatten(structure, [changed.get(i, x) for i, x in enumerate(leaves)])
 
 

@@ -36,6 +36,16 @@ def test_each_leaf_draws_with_its_own_number(device, rng, x64, dtype):
     assert_same(got[2], [at_random(x, jnp.dtype(dtype), 5 + i) for i, x in enumerate(leaves)])
 
 
+def test_float64_on_the_host_is_rounded_once(device):
+    tree = {"a": np.float64([1 + 2**-8 + 2**-40]), "b": np.float64(1 - 2**-40), "c": jnp.ones(2)}
+    assert jo.cast_tree(tree, jnp.bfloat16)["a"].tolist() == [1 + 2**-7]
+    expected = {"a": np.float32([1 + 2**-8]), "b": np.float32(1 - 2**-24), "c": np.ones(2, np.float32)}
+    assert_same(jo.cast_tree(tree, jnp.float32, rounding="toward_zero"), expected)
+    x = np.full(1000, 1 + 2**-25)
+    drawn = jax.jit(lambda key: jo.cast_tree([x], jnp.float32, rounding="stochastic", key=key))(KEY)
+    assert_same(drawn, [at_random(x, np.dtype(np.float32), 0)])
+
+
 def test_other_roundings_and_saturation(device):
     tree = {"a": np.float32([1.99, 1e6]), "b": np.float16([-np.inf])}
     got = jo.cast_tree(tree, jnp.float16, rounding="toward_zero", saturate=True)

@@ -120,7 +120,7 @@ def generate_proposals(
         max_output: The static length `K` of the result.
         iou_threshold: A box is dropped when its IoU with a kept box of its level exceeds this. Like `min_size` and
             `eta`, it may be traced, and may have shape `[...]`.
-        min_size: A box is dropped if, once clipped, a side is shorter than this. None takes its place in the top-k.
+        min_size: A box is dropped if, once clipped, a side is shorter than this. It still counts in the top-k.
         eta: As in `nms`.
         weights: As in `decode_boxes`.
         pixel_offset: Whether a box's width is `x2 - x1 + 1`.
