@@ -25,7 +25,7 @@ from jax_ops.detection.masks.measure import mask_iou, masks_to_boxes
 from jax_ops.detection.masks.paste import assemble_masks, paste_masks
 from jax_ops.detection.nms.nms import Selection, nms, nms_from_iou
 from jax_ops.detection.nms.soft import soft_nms
-from jax_ops.detection.nms.take import take_valid
+from jax_ops.detection.take import take_valid
 from jax_ops.detection.targets.assignment import Assignment, linear_sum_assignment
 from jax_ops.detection.targets.match import Matches, match_boxes
 from jax_ops.detection.targets.rpn_targets import AnchorSamples, rpn_target_assign
@@ -36,7 +36,8 @@ from jax_ops.elementwise.cast import cast
 from jax_ops.elementwise.trees import apply_updates, cast_tree
 from jax_ops.layers.resnet_unit import ConvNorm, UnitOutput, resnet_unit
 from jax_ops.layers.row_conv import row_conv
-from jax_ops.programs.program import Program, export_program, load_program, run_program
+from jax_ops.programs.export import export_program
+from jax_ops.programs.program import Program, load_program, run_program
 from jax_ops.quantization.quantize import Quantized, QuantizedPair, dequantize, fake_quantize, quantize, quantize_both
 from jax_ops.sampling.perspective.perspective import Warped, roi_perspective_transform
 from jax_ops.sampling.points.deform_conv import deform_conv

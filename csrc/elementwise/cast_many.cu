@@ -7,7 +7,7 @@ namespace jo {
 namespace {
 
 constexpr int kThreads = 256, kRun = 8, kChunk = kThreads * kRun;
-constexpr int kMaxLeaves = 100;  // a kernel's parameters have at most 4 KiB
+constexpr int kMaxLeaves = 100;  // which keeps the kernel's parameters within 4 KiB
 
 struct Group {
   Leaf leaves[kMaxLeaves];

@@ -94,6 +94,9 @@ class Checks:
             self.fail(TypeError, name, "have an integer dtype", dtype, "Convert it with .astype(jnp.int32).")
         return array
 
+    def optional_integers(self, name: str, value: Any) -> Any:
+        return None if value is None else self.integers(name, value)
+
     def operand(self, name: str, value: Any) -> Any:
         """As `exact`, but a Python number stays one, so that it promotes weakly."""
         if type(value) in (bool, int, float, complex):
@@ -132,29 +135,15 @@ class Checks:
                 self.fail(TypeError, name, "have a floating or integer dtype", x.dtype)
         return np.dtype(np.float64 if any(x.dtype == np.float64 for x in arrays.values()) else np.float32)
 
-    def boxes(
-        self,
-        name: str,
-        x: Array,
-        form: str = "[..., N, 4]",
-        *,
-        min_rank: int = 2,
-        hint: str = "",
-        rotated: bool | None = None,
-    ) -> None:
-        """`rotated` is the op's option of that name, if it has one."""
-        if x.ndim < min_rank or x.shape[-1] != (5 if rotated else 4):
-            form = form.replace("4]", "5]") if rotated else form
-            self.fail(ValueError, name, f"have shape {form}", x.shape, hint + rotation_hint(x, rotated, after=hint))
+    def rank(self, name: str, x: Array, *core: str, hint: str = "") -> None:
+        """`core` names the last axes. One that is given as a number must have that size."""
+        fixed = [(int(size), own) for size, own in zip(core[::-1], x.shape[::-1], strict=False) if size.isdigit()]
+        if x.ndim < len(core) or any(size != own for size, own in fixed):
+            self.fail(ValueError, name, f"have shape [..., {', '.join(core)}]", x.shape, hint)
 
-    def rotated(self, rotated: Any, pixel_offset: Any = False) -> bool:
-        if self.flag("rotated", rotated) and self.flag("pixel_offset", pixel_offset):
-            self.fail(ValueError, "pixel_offset", "be False for rotated boxes", pixel_offset)
-        return bool(rotated)
-
-    def shape(self, name: str, x: Array, expected: tuple[int, ...], reason: str, hint: str = "") -> None:
+    def shape(self, name: str, x: Array, expected: tuple[int, ...], reason: str) -> None:
         if x.shape != expected:
-            self.fail(ValueError, name, f"have shape {expected} to match {reason}", x.shape, hint)
+            self.fail(ValueError, name, f"have shape {expected} to match {reason}", x.shape)
 
     def key_words(self, name: str, key: Array) -> Array:
         """Typed or raw JAX keys, as uint32 with each key's words on the last axis."""
@@ -261,21 +250,6 @@ _kept_copy = compat.cached_by_context(_copy)
 def is_several(value: Any) -> bool:
     """Whether an argument is a sequence or an array, and not one number."""
     return type(value) is not int and (isinstance(value, tuple | list | Sequence) or getattr(value, "ndim", 0) > 0)
-
-
-def rotation_hint(boxes: Array, rotated: bool | None, after: str = "") -> str:
-    """For boxes that have the columns of the other kind."""
-    if rotated is None or boxes.shape[-1:] != (4 if rotated else 5,):
-        return ""
-    convert = "Convert upright boxes with convert_boxes(boxes, 'xyxy', 'cxcywha')."
-    return " " * bool(after) + (convert if rotated else "If they are (cx, cy, w, h, angle), pass rotated=True.")
-
-
-def transposition_hint(scores: Array, boxes: Array) -> str:
-    """For scores `[..., C, N]`, as many networks give them, beside boxes `[..., N, 4]` or `[..., N, C, 4]`."""
-    axis = scores.ndim - 2 if boxes.ndim > scores.ndim else -2
-    swapped = min(scores.ndim, boxes.ndim) >= 2 and scores.shape[-2] != boxes.shape[axis] == scores.shape[-1]
-    return "If the scores are [..., C, N], transpose them: pass scores.mT." * swapped
 
 
 def _would_wrap(array: Any) -> bool:

@@ -74,7 +74,12 @@ def divide(a: Array, b: ArrayLike) -> Array:
         jnp.where(m < unit, jnp.copysign(m.astype(x.dtype) * info.tiny, x), x * jnp.where(scaled, unit, 1))
         for x, m in zip(operands, magnitudes, strict=True)
     )
-    return nearest_quotient(top / bottom, top, bottom)
+    return divide_normal(top, bottom)
+
+
+def divide_normal(a: Array, b: Array) -> Array:
+    """`a / b`, correctly rounded where all three are normal."""
+    return nearest_quotient(a / b, a, b)
 
 
 def nearest_quotient(estimate: Array, a: Array, b: Array) -> Array:
@@ -115,3 +120,8 @@ def nearest_root(estimate: Array, x: Array) -> Array:
     for step in (4, 2, 1):
         root = jnp.where(square - (root + step) * (root + step - 1) > 0, root + step, root)
     return jnp.where(jnp.isfinite(x) & (bits >= unit), from_bits(root - unit + exponent), estimate)
+
+
+def positive_normal(x: Array) -> Array:
+    """`x` if it is positive and not subnormal, and otherwise 0, as in csrc/common/normal.h."""
+    return jnp.where(x >= jnp.finfo(x.dtype).tiny, x, 0)

@@ -17,7 +17,7 @@ from jax_ops.core.implementation import NoPlainFormError
 from jax_ops.core.options import options
 from jax_ops.core.primitive import floating
 from jax_ops.extend.subject import Function, NotApplicableError, Subject
-from jax_ops.programs.program import export_program
+from jax_ops.programs.export import export_program
 
 _COLLECTIVE = re.compile(r"= (.*?) (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)[-a-z]*\(")
 

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jax_ops.core import library
 from jax_ops.core.batch_shape import BatchShape
 from jax_ops.core.checks import Checks
+from jax_ops.core.convolution import Pair, as_padding, as_pair
 from jax_ops.core.jit import jit
 from jax_ops.core.limits import MAX_CHANNELS
 from jax_ops.core.result_methods import Result
@@ -58,9 +59,9 @@ class UnitOutput(Result):
 
 @dataclass(frozen=True)
 class _Window:
-    stride: tuple[int, ...]
-    padding: str | tuple[tuple[int, ...], ...] = "SAME"
-    dilation: tuple[int, ...] = (1, 1)
+    stride: Pair
+    padding: tuple[Pair, Pair] | None = None  # which stands for "SAME"
+    dilation: Pair = (1, 1)
     groups: int = 1
 
 
@@ -129,8 +130,13 @@ def resnet_unit(
         shortcut := None if shortcut is None else _weights("shortcut", shortcut),
         _check.array("momentum", momentum),
         _check.array("epsilon", epsilon),
-        window=_Window(_pair("stride", stride), _padding(padding), _pair("dilation", dilation), groups),
-        shortcut_window=_Window(_pair("shortcut_stride", shortcut_stride)),
+        window=_Window(
+            as_pair(_check, "stride", stride),
+            as_padding(_check, padding),
+            as_pair(_check, "dilation", dilation),
+            groups,
+        ),
+        shortcut_window=_Window(as_pair(_check, "shortcut_stride", shortcut_stride)),
         mode=Mode(_check.flag("training", training), activation == "relu", axes),
     )
     new = [p and replace(p, **fresh) for p, fresh in zip((main, shortcut), running, strict=True)]
@@ -146,29 +152,6 @@ def _weights(name: str, weights: Any) -> ConvNorm:
     # The running statistics are state. An optimiser that trained them could drive a variance below 0.
     constants = [jax.lax.stop_gradient(x) if isinstance(x, jax.core.Tracer) else x for x in running]
     return ConvNorm(kernel, scale, bias, *constants)
-
-
-def _listed(name: str, value: Any) -> Any:
-    """Static numbers that were given as an array, as the nested lists that it stands for."""
-    return _check.concrete(name, value).tolist() if hasattr(value, "ndim") else value
-
-
-def _pair(name: str, value: Any, minimum: int = 1) -> tuple[int, ...]:
-    numbers = _check.integer_tuple(name, _listed(name, value), minimum=minimum)
-    if len(numbers) not in (1, 2):
-        _check.fail(ValueError, name, "be one integer or two", value)
-    return (numbers[0], numbers[-1])
-
-
-def _padding(padding: Any) -> str | tuple[tuple[int, ...], ...]:
-    if isinstance(padding, str):
-        return _check.choice("padding", padding, ("SAME", "VALID"))
-    padding = _listed("padding", padding)
-    axes = padding if isinstance(padding, Sequence) else [padding] * 2
-    if len(axes) != 2:
-        forms = "a name, an integer, (height, width) or ((top, bottom), (left, right))"
-        _check.fail(ValueError, "padding", f"be {forms}", padding)
-    return tuple(_pair("padding", sides, minimum=0) for sides in axes)
 
 
 @jit(static_argnames=("window", "shortcut_window", "mode"))
@@ -253,7 +236,7 @@ def _convolve(name: str, x: Array, weights_name: str, weights: ConvNorm, window:
 
 
 def _convolution(x: Array, kernel: Array, *, window: _Window) -> Array:
-    unpadded = window.padding in ("SAME", "VALID", ((0, 0), (0, 0)))
+    unpadded = window.padding in (None, ((0, 0), (0, 0)))
     if kernel.shape[:2] == (1, 1) and window.groups == 1 and unpadded:
         # XLA runs a matrix product faster than the same convolution, on both platforms.
         return _matrix_product(jax.lax.slice(x, (0, 0, 0, 0), x.shape, (1, *window.stride, 1)), kernel[0, 0])
@@ -261,7 +244,7 @@ def _convolution(x: Array, kernel: Array, *, window: _Window) -> Array:
         x,
         kernel,
         window_strides=window.stride,
-        padding=window.padding,  # type: ignore[arg-type]
+        padding=window.padding or "SAME",
         rhs_dilation=window.dilation,
         dimension_numbers=("NHWC", "HWIO", "NHWC"),
         feature_group_count=window.groups,

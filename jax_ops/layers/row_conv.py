@@ -39,14 +39,13 @@ def row_conv(x: ArrayLike, kernel: ArrayLike, *, lengths: ArrayLike | None = Non
         >>> jo.row_conv(x, kernel, lengths=3).ravel()
         Array([21., 32.,  3.,  0.], dtype=float32)
     """
-    lengths = None if lengths is None else _check.integers("lengths", lengths)
+    lengths = _check.optional_integers("lengths", lengths)
     return _row_conv(_check.array("x", x), _check.array("kernel", kernel), lengths)
 
 
 @jit
 def _row_conv(x: Array, kernel: Array, lengths: Array | None) -> Array:
-    if x.ndim < 2:
-        _check.fail(ValueError, "x", "have shape [..., T, D]", x.shape)
+    _check.rank("x", x, "T", "D")
     if kernel.ndim < 2:
         _check.fail(ValueError, "kernel", "have shape [K, D]", kernel.shape)
     batch, (steps, channels), taps = BatchShape(_check, x, 2), x.shape[-2:], kernel.shape[-2]

@@ -212,8 +212,7 @@ def _check_float(check: Checks, name: str, dtype: np.dtype[Any]) -> None:
 def _matrix(check: Checks, x: Array) -> Array:
     """`x` in a dtype that the kernel reads."""
     _check_float(check, "x", x.dtype)
-    if x.ndim < 2:
-        check.fail(ValueError, "x", "have shape [..., R, C]", x.shape, "For a vector, pass x[None].")
+    check.rank("x", x, "R", "C", hint="For a vector, pass x[None].")
     for size in x.shape[-2:]:
         check.static(size)
     return x.astype(np.float32 if x.dtype == np.float64 else x.dtype)
@@ -251,8 +250,7 @@ def _straight_through(x: Array, scale: Array | None, *, recipe: Recipe) -> list[
 def _dequantize(values: Array, scales: Array, tensor_scale: Array, *, dtype: np.dtype[Any]) -> Array:
     check = Checks("dequantize")
     check.float_dtype(**{"q.values": values, "q.scales": scales, "q.tensor_scale": tensor_scale})
-    if values.ndim < 2:
-        check.fail(ValueError, "q.values", "have shape [..., R, C]", values.shape)
+    check.rank("q.values", values, "R", "C")
     block = [
         next((side for side in SIDES if block_count(length, side) == count), 0)
         for length, count in zip(values.shape[-2:], scales.shape[-2:], strict=False)

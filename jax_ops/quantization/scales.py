@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jax_ops.core.axes import in_parts
 from jax_ops.core.rounding import divide, from_bits, multiply, to_bits
 from jax_ops.elementwise import narrow
 from jax_ops.elementwise.conversion import converted
-from jax_ops.quantization.formats import E4M3, E8M0, WHOLE, Block, Recipe, block_count
+from jax_ops.quantization.formats import E4M3, E8M0, WHOLE, Block, Recipe
 
 NVFP4_RANGE = 448.0 * 6.0  # the largest scale times the largest value
 _INFINITY, _FRACTION, _NAN = 0x7F800000, 0x7FFFFF, np.float32(np.nan)
@@ -29,13 +30,10 @@ def block_magnitudes(x: Array, block: Block) -> Array:
     """The largest in each block of `[..., R, C]`."""
     magnitudes = to_bits(x.astype(np.float32)) & 0x7FFFFFFF
     for axis, side in zip((x.ndim - 1, x.ndim - 2), reversed(block), strict=True):
-        shape = magnitudes.shape
         if side == WHOLE:
             magnitudes = magnitudes.max(axis, keepdims=True, initial=0)
         elif side > 1:
-            padding = [(0, -shape[axis] % side if i == axis else 0) for i in range(x.ndim)]
-            split = (*shape[:axis], block_count(shape[axis], side), side, *shape[axis + 1 :])
-            magnitudes = jnp.pad(magnitudes, padding).reshape(split).max(axis + 1)
+            magnitudes = in_parts(magnitudes, axis, side).max(axis + 1)
     return magnitudes
 
 

@@ -88,6 +88,6 @@ def has_image(image_index: Array | None, sizes: MapSizes) -> Array:
     return (image >= 0) & (image < jnp.asarray(sizes[0][0], jnp.int32))
 
 
-def of_level(level: Array, values: Sequence[Any], dtype: Any = jnp.int32) -> Array:
+def of_level(level: Array, values: Sequence[Any]) -> Array:
     """Each region's entry in a list that has one for each level."""
-    return lax.select_n(level, *(jnp.broadcast_to(jnp.asarray(x, dtype), level.shape) for x in values))
+    return lax.select_n(level, *(jnp.broadcast_to(jnp.asarray(x, jnp.int32), level.shape) for x in values))

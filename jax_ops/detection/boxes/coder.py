@@ -9,15 +9,19 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_ops.core.batch_shape import BatchShape
-from jax_ops.core.checks import Checks
 from jax_ops.core.jit import jit
+from jax_ops.detection.boxes.checks import BoxChecks
 from jax_ops.detection.boxes.scaling import unit_scale
 
 Numbers = ArrayLike | Sequence[ArrayLike]
 
 MAX_LOG_SCALE = math.log(1000 / 16)
 
-_check_encode, _check_decode, _check_clip = Checks("encode_boxes"), Checks("decode_boxes"), Checks("clip_boxes")
+_check_encode, _check_decode, _check_clip = (
+    BoxChecks("encode_boxes"),
+    BoxChecks("decode_boxes"),
+    BoxChecks("clip_boxes"),
+)
 
 
 def encode_boxes(
@@ -109,7 +113,7 @@ def clip_boxes(boxes: ArrayLike, image_size: Numbers, *, pixel_offset: bool = Fa
 
 
 def _rows_and_anchors(
-    check: Checks, name: str, rows: Array, anchors: Array, weights: Array
+    check: BoxChecks, name: str, rows: Array, anchors: Array, weights: Array
 ) -> tuple[BatchShape, list[Array]]:
     """The three operands, brought to one dtype and rank."""
     check.boxes(name, rows)

@@ -4,12 +4,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_ops.core.rounding import nearest_quotient, rounded, to_bits
+from jax_ops.core.rounding import divide_normal, rounded, to_bits
 
 
 def positive_quotient(a: Array, b: Array) -> Array:
     """`a / b`, correctly rounded, where that is above 0. Elsewhere, and in place of NaN, it is 0."""
-    quotient = nearest_quotient(a / b, a, b)
+    quotient = divide_normal(a, b)
     return jnp.where(quotient > 0, quotient, 0)
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_ops.core.rounding import multiply, nearest_quotient
+from jax_ops.core.rounding import divide_normal, multiply
 from jax_ops.core.sin_cos import Direction, wrap_angle
 from jax_ops.detection.boxes.exact import positive_quotient
 
@@ -96,4 +96,4 @@ def _clamp(x: Array, low: Array, high: Array) -> Array:
 
 def _slope(top: Array, bottom: Array) -> Array:
     bottom = jnp.where(abs(bottom) < 1e-18, 1e-18, bottom)
-    return nearest_quotient(top / bottom, top, bottom)
+    return divide_normal(top, bottom)

@@ -9,19 +9,19 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_ops.core.batched import leaving_out
-from jax_ops.core.checks import Checks
+from jax_ops.core.gather import take_repeatably
 from jax_ops.core.jit import jit
 from jax_ops.core.plain import Form
 from jax_ops.core.primitive import Op
+from jax_ops.detection.boxes.checks import BoxChecks
 from jax_ops.detection.boxes.coder import MAX_LOG_SCALE, Numbers, clip_boxes, decode_boxes, fixed_if_infinite
 from jax_ops.detection.heads import detections, plain
 from jax_ops.detection.heads.detections import Detections
 from jax_ops.detection.heads.levels import MAX_LEVELS, Head, as_levels
-from jax_ops.detection.nms.take import take_repeatably
 
 Levels = ArrayLike | Sequence[ArrayLike]
 
-_check_retinanet, _check_proposals = Checks("retinanet_detection_output"), Checks("generate_proposals")
+_check_retinanet, _check_proposals = BoxChecks("retinanet_detection_output"), BoxChecks("generate_proposals")
 
 
 def retinanet_detection_output(
@@ -146,7 +146,7 @@ def generate_proposals(
 
 
 def _shared_arrays(
-    check: Checks, iou_threshold: Any, eta: Any, image_size: Any, weights: Any, max_log_scale: Any
+    check: BoxChecks, iou_threshold: Any, eta: Any, image_size: Any, weights: Any, max_log_scale: Any
 ) -> list[Any]:
     return [
         check.array("iou_threshold", iou_threshold),

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
+from jax_ops.core.gather import take_distinct
 from jax_ops.core.result_methods import Padded
 from jax_ops.core.results import result_class
 from jax_ops.core.stand_in import with_derivatives_of
-from jax_ops.detection.nms.take import take_distinct
 
 
 @result_class
@@ -68,10 +68,6 @@ def scratch_bytes(
         candidates = min(total, max_output + (wave if top_k < 0 else min(wave, top_k)))
     floats = (16 + extra) * candidates + total // 64 + sum(min(8 * n, 3072) + 64 for n in pairs)
     return dtype.itemsize * floats + 1024
-
-
-def read_in_place(x: Array, dtype: np.dtype[Any]) -> Array:
-    return x if x.dtype in (jnp.float16, jnp.bfloat16, np.float32) else x.astype(dtype)
 
 
 def take_from_levels(levels: Sequence[Array], indices: Array, dtype: np.dtype[Any]) -> Array:

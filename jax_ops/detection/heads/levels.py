@@ -9,13 +9,13 @@ import numpy as np
 from jax import Array
 
 from jax_ops.core.batch_shape import BatchShape
-from jax_ops.core.checks import Checks
-from jax_ops.detection.heads.detections import read_in_place
+from jax_ops.core.floats import read_in_place
+from jax_ops.detection.boxes.checks import BoxChecks
 
 MAX_LEVELS = 16  # kMaxLevels in csrc/detection/heads/head.h
 
 
-def as_levels(check: Checks, **arguments: Any) -> dict[str, Any]:
+def as_levels(check: BoxChecks, **arguments: Any) -> dict[str, Any]:
     """Each argument as a list of arrays, or as one array. Nested lists of numbers are one array."""
 
     def convert(name: str, value: Any) -> Any:
@@ -40,7 +40,7 @@ class Head:
     dtype: np.dtype[Any]  # of the arithmetic
 
     @classmethod
-    def of(cls, check: Checks, *, deltas: Any, scores: Any, anchors: Any, has_classes: bool) -> Self:
+    def of(cls, check: BoxChecks, *, deltas: Any, scores: Any, anchors: Any, has_classes: bool) -> Self:
         """Checks the result of `as_levels`."""
         given = {"deltas": deltas, "scores": scores, "anchors": anchors}
         deltas, scores, anchors = _lists(check, given, {"deltas": -2, "scores": -1 - has_classes, "anchors": -2})
@@ -67,7 +67,7 @@ class Head:
         return cls(deltas, scores, anchors, batch, pairs, dtype)
 
 
-def _lists(check: Checks, given: dict[str, Any], axes: dict[str, int]) -> list[list[Array]]:
+def _lists(check: BoxChecks, given: dict[str, Any], axes: dict[str, int]) -> list[list[Array]]:
     """Splits each lone array along its axis of anchors, as the first list is split."""
     levels = {name: value if isinstance(value, list) else [value] for name, value in given.items()}
     batch_rank = levels["deltas"][0].ndim - 2

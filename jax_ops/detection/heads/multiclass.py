@@ -10,15 +10,16 @@ from jax.typing import ArrayLike
 
 from jax_ops.core.batch_shape import BatchShape
 from jax_ops.core.batched import leaving_out
-from jax_ops.core.checks import Checks, rotation_hint, transposition_hint
+from jax_ops.core.floats import read_in_place
+from jax_ops.core.gather import take_repeatably
 from jax_ops.core.jit import jit
 from jax_ops.core.primitive import Op
+from jax_ops.detection.boxes.checks import BoxChecks, rotation_hint, transposition_hint
 from jax_ops.detection.boxes.plain import corners, sides
 from jax_ops.detection.heads import detections, plain
 from jax_ops.detection.heads.detections import Detections
-from jax_ops.detection.nms.take import take_repeatably
 
-_check = Checks("multiclass_nms")
+_check = BoxChecks("multiclass_nms")
 
 
 def multiclass_nms(
@@ -116,8 +117,7 @@ def _multiclass_nms(
     background_class: int | None,
     **options: Any,
 ) -> Detections:
-    if scores.ndim < 2:
-        _check.fail(ValueError, "scores", "have shape [..., N, C]", scores.shape, "For one score a box, use nms.")
+    _check.rank("scores", scores, "N", "C", hint="For one score a box, use nms.")
     batch, (n, classes) = BatchShape(_check, scores, 2), map(_check.static, scores.shape[-2:])
     columns = 5 if options["rotated"] else 4
     cores = [(n, classes, columns), (n, 1, columns)] if boxes.ndim > scores.ndim else [(n, columns)]
@@ -131,7 +131,7 @@ def _multiclass_nms(
         hint = "Pass None if there is no background class."
         _check.fail(ValueError, "background_class", f"be one of the {classes} classes, from 0", background_class, hint)
     dtype = _check.float_dtype(boxes=boxes, scores=scores)
-    boxes, scores = (detections.read_in_place(x, dtype) for x in (boxes, scores))
+    boxes, scores = (read_in_place(x, dtype) for x in (boxes, scores))
     if score_threshold is not None:
         score_threshold = batch.scalar("score_threshold", score_threshold, dtype)[..., None]
 

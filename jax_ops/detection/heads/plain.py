@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jax_ops.core import exp_log
 from jax_ops.core.rounding import divide, multiply, widen
-from jax_ops.detection.boxes import exp_log
 from jax_ops.detection.boxes.plain import corners, sides
 from jax_ops.detection.heads.levels import MAX_LEVELS
 from jax_ops.detection.nms import rank
@@ -80,7 +80,7 @@ def multiclass_nms(
         keys = rank.only(jnp.arange(classes) == keys.argmin(1, keepdims=True), keys)
     if top_k_per_class >= 0:
         best, rows = jax.vmap(lambda column: rank.top_k(column, top_k_per_class), 1)(keys)
-        keys = rank.only(~_ranks_after(keys, jnp.arange(n)[:, None], best[:, -1], rows[:, -1]), keys)
+        keys = rank.only(~rank.comes_after(keys, jnp.arange(n)[:, None], best[:, -1], rows[:, -1]), keys)
 
     def describe(pairs: Array) -> tuple[Array, Array | None, bool]:
         rows, labels = jnp.divmod(pairs, classes)
@@ -204,7 +204,7 @@ def _keep_in_waves(keys: Array, top_k: int, describe: Describe, rule: Rule, colu
 
     def wave(state: State) -> State:
         kept, last_key, last_pair, taken = state
-        later = _ranks_after(keys, jnp.arange(len(keys), dtype=np.int32), last_key, last_pair)
+        later = rank.comes_after(keys, jnp.arange(len(keys), dtype=np.int32), last_key, last_pair)
         best, pairs = rank.top_k(rank.only(later, keys), size)
         best = rank.only(jnp.arange(size) < budget - taken, best)
         kept = _keep(jnp.concatenate([kept.keys, best]), jnp.concatenate([kept.pairs, pairs]), describe, rule)
@@ -213,7 +213,3 @@ def _keep_in_waves(keys: Array, top_k: int, describe: Describe, rule: Rule, colu
     zero = jnp.zeros((), np.int32)
     start = _Kept.none(rule, columns), jnp.array(~rank.dropped(keys), keys.dtype), zero, zero
     return lax.while_loop(goes_on, wave, start)[0]
-
-
-def _ranks_after(keys: Array, places: Array, key: Array, place: Array) -> Array:
-    return (keys > key) | ((keys == key) & (places > place))

@@ -9,17 +9,18 @@ from jax.typing import ArrayLike
 
 from jax_ops.core.batch_shape import BatchShape
 from jax_ops.core.batched import leaving_out
-from jax_ops.core.checks import Checks, as_int32
+from jax_ops.core.checks import as_int32
 from jax_ops.core.jit import jit
 from jax_ops.core.limits import MAX_BLOCKS, Sizes
 from jax_ops.core.plain import for_each_item
 from jax_ops.core.primitive import Op
+from jax_ops.detection.boxes.checks import BoxChecks
 from jax_ops.detection.masks.operands import check_bitmaps
 from jax_ops.sampling.plain import RegionSum
 from jax_ops.sampling.roi_align.geometry import RoiGeometry
 from jax_ops.sampling.roi_align.plain import place_rois
 
-_check = Checks("crop_masks")
+_check = BoxChecks("crop_masks")
 
 
 def crop_masks(

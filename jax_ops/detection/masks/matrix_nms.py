@@ -8,8 +8,7 @@ from jax.typing import ArrayLike
 from jax_ops.core.batch_shape import BatchShape
 from jax_ops.core.checks import Checks
 from jax_ops.core.jit import jit
-from jax_ops.detection.masks.operands import check_rank
-from jax_ops.detection.nms.rank import keys_of
+from jax_ops.detection.nms.rank import comes_after, keys_of
 
 _check = Checks("matrix_nms")
 
@@ -52,7 +51,7 @@ def matrix_nms(
         _check.array("iou", iou),
         _check.array("scores", scores),
         _check.array("sigma", sigma),
-        None if labels is None else _check.integers("labels", labels),
+        _check.optional_integers("labels", labels),
         _check.optional("valid", valid),
         decay=_check.choice("decay", decay, ("gaussian", "linear")),
     )
@@ -63,7 +62,7 @@ def _matrix_nms(
     iou: Array, scores: Array, sigma: Array, labels: Array | None, valid: Array | None, *, decay: str
 ) -> Array:
     dtype = _check.float_dtype(iou=iou, scores=scores)
-    check_rank(_check, "scores", scores, "N")
+    _check.rank("scores", scores, "N")
     batch, reason, count = BatchShape(_check, scores, 1), f"scores {scores.shape}", scores.shape[-1]
     batch.array("iou", iou, (count, count), reason, adds_axes=True)
     if labels is not None:
@@ -96,5 +95,4 @@ def _ranks_before(scores: Array) -> Array:
     """`[..., N, N]`, true where the row's candidate comes before the column's."""
     keys = keys_of(scores)
     places = lax.broadcasted_iota(np.int32, (*[1] * (keys.ndim - 1), keys.shape[-1]), keys.ndim - 1)
-    row, column = keys[..., None], keys[..., None, :]
-    return (row < column) | ((row == column) & (places[..., None] < places[..., None, :]))
+    return comes_after(keys[..., None, :], places[..., None, :], keys[..., None], places[..., None])

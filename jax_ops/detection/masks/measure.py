@@ -65,7 +65,8 @@ def _shared_pixels(a: Array, b: Array) -> Array:
     def product(dtype: DTypeLike) -> Array:
         return jnp.matmul(a.astype(dtype), b.astype(dtype).mT, preferred_element_type=np.float32).astype(np.int32)
 
-    return lax.platform_dependent(cpu=lambda: product(np.float32), default=lambda: product(jnp.bfloat16))
+    shared: Array = lax.platform_dependent(cpu=lambda: product(np.float32), default=lambda: product(jnp.bfloat16))
+    return shared
 
 
 def masks_to_boxes(masks: ArrayLike, *, pixel_offset: bool = False) -> Array:

@@ -9,11 +9,6 @@ from jax_ops.core.checks import Checks
 MAX_SIDE = 2**16  # as in xla_ffi/detection/masks/masks.h
 
 
-def check_rank(check: Checks, name: str, x: Array, *core: str) -> None:
-    if x.ndim < len(core):
-        check.fail(ValueError, name, f"have shape [..., {', '.join(core)}]", x.shape)
-
-
 def check_sides(check: Checks, name: str, sides: tuple[int, ...]) -> None:
     for side in sides:
         check.count(f"each side of {name}", side, limit=MAX_SIDE)
@@ -25,6 +20,6 @@ def check_bitmaps(check: Checks, name: str, x: Array, *core: str) -> None:
         example = "> 0.5" if jnp.issubdtype(x.dtype, jnp.floating) else "!= 0"
         hint = f"Compare it with a threshold, as in {name} {example}."
         check.fail(TypeError, name, "have dtype bool or uint8", x.dtype, hint)
-    check_rank(check, name, x, *core)
+    check.rank(name, x, *core)
     check_sides(check, name, x.shape[-2:])
     check.count("the number of pixels in a mask", *x.shape[-2:])

@@ -10,15 +10,16 @@ from jax.typing import ArrayLike
 
 from jax_ops.core.batch_shape import BatchShape
 from jax_ops.core.batched import leaving_out
-from jax_ops.core.checks import Checks
+from jax_ops.core.floats import read_in_place
 from jax_ops.core.jit import jit
 from jax_ops.core.limits import MAX_BLOCKS, MAX_CHANNELS, Sizes
 from jax_ops.core.plain import for_each_item
 from jax_ops.core.primitive import Op
+from jax_ops.detection.boxes.checks import BoxChecks
 from jax_ops.detection.masks import paste_plain
-from jax_ops.detection.masks.operands import check_rank, check_sides
+from jax_ops.detection.masks.operands import check_sides
 
-_paste_check, _assemble_check = Checks("paste_masks"), Checks("assemble_masks")
+_paste_check, _assemble_check = BoxChecks("paste_masks"), BoxChecks("assemble_masks")
 
 
 def paste_masks(
@@ -64,7 +65,7 @@ def _paste_masks(masks: Array, boxes: Array, threshold: Array | None, *, image_s
     check = _paste_check
     masks = masks.astype(np.float32) if masks.dtype == bool else masks
     dtype = check.float_dtype(masks=masks, boxes=boxes)
-    check_rank(check, "masks", masks, "N", "h", "w")
+    check.rank("masks", masks, "N", "h", "w")
     check_sides(check, "masks", masks.shape[-2:])
     batch = _batch_of(check, boxes)
     core = (boxes.shape[-2], *masks.shape[-2:])
@@ -75,7 +76,7 @@ def _paste_masks(masks: Array, boxes: Array, threshold: Array | None, *, image_s
         aligned = lax.expand_dims(masks, range(boxes.ndim + 1 - masks.ndim)).astype(dtype)
         values = paste_plain.pasted_values(boxes, aligned, image_size)
         return values.astype(masks.dtype) if jnp.issubdtype(masks.dtype, jnp.floating) else values
-    operands = boxes, _readable(masks, dtype), batch.scalar("threshold", threshold, dtype)
+    operands = boxes, read_in_place(masks, dtype), batch.scalar("threshold", threshold, dtype)
     return _paste_op(*operands, image_size=image_size)[0]
 
 
@@ -115,7 +116,7 @@ def assemble_masks(
 def _assemble_masks(prototypes: Array, coefficients: Array, boxes: Array, *, image_size: tuple[int, int]) -> Array:
     check = _assemble_check
     dtype = check.float_dtype(prototypes=prototypes, coefficients=coefficients, boxes=boxes)
-    check_rank(check, "prototypes", prototypes, "h", "w", "P")
+    check.rank("prototypes", prototypes, "h", "w", "P")
     check_sides(check, "prototypes", prototypes.shape[-3:-1])
     check.count("the number of prototypes", prototypes.shape[-1], limit=MAX_CHANNELS)
     batch = _batch_of(check, boxes)
@@ -123,11 +124,11 @@ def _assemble_masks(prototypes: Array, coefficients: Array, boxes: Array, *, ima
     hint = "The prototypes' channels must come last." * (coefficients.shape[-1:] == prototypes.shape[-3:-2])
     reason = f"boxes {boxes.shape} and prototypes {prototypes.shape}"
     batch.array("coefficients", coefficients, (boxes.shape[-2], prototypes.shape[-1]), reason, hint)
-    operands = boxes.astype(dtype), _readable(prototypes, dtype), coefficients.astype(dtype)
+    operands = boxes.astype(dtype), read_in_place(prototypes, dtype), coefficients.astype(dtype)
     return _assemble_op(*operands, image_size=image_size)[0]
 
 
-def _as_image_size(check: Checks, image_size: Any) -> tuple[int, int]:
+def _as_image_size(check: BoxChecks, image_size: Any) -> tuple[int, int]:
     sizes = check.integer_tuple("image_size", image_size, minimum=0)
     if len(sizes) != 2:
         check.fail(ValueError, "image_size", "be (height, width)", image_size)
@@ -135,15 +136,10 @@ def _as_image_size(check: Checks, image_size: Any) -> tuple[int, int]:
     return sizes[0], sizes[1]
 
 
-def _batch_of(check: Checks, boxes: Array) -> BatchShape:
+def _batch_of(check: BoxChecks, boxes: Array) -> BatchShape:
     check.boxes("boxes", boxes)
     check.count("the number of boxes", boxes.shape[-2])
     return BatchShape(check, boxes, 2)
-
-
-def _readable(maps: Array, dtype: np.dtype[Any]) -> Array:
-    """The kernels read floats of 16 bits or more in place."""
-    return maps if maps.dtype in (np.float16, jnp.bfloat16, np.float32) else maps.astype(dtype)
 
 
 def _out_shapes(boxes: ShapeDtypeStruct, *_: Any, image_size: tuple[int, int]) -> list[ShapeDtypeStruct]:

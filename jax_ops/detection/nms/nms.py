@@ -9,14 +9,15 @@ from jax.typing import ArrayLike
 
 from jax_ops.core.batch_shape import BatchShape
 from jax_ops.core.batched import leaving_out
-from jax_ops.core.checks import Checks
+from jax_ops.core.floats import read_in_place_as_float32
 from jax_ops.core.jit import jit
 from jax_ops.core.primitive import Op
 from jax_ops.core.result_methods import Padded
 from jax_ops.core.results import result_class
+from jax_ops.detection.boxes.checks import BoxChecks
 from jax_ops.detection.nms import plain
 
-_check, _matrix_check = Checks("nms"), Checks("nms_from_iou")
+_check, _matrix_check = BoxChecks("nms"), BoxChecks("nms_from_iou")
 
 
 @result_class
@@ -79,7 +80,7 @@ def nms(
         _check.array("iou_threshold", iou_threshold),
         _check.array("eta", eta),
         _check.optional("score_threshold", score_threshold),
-        None if labels is None else _check.integers("labels", labels),
+        _check.optional_integers("labels", labels),
         _check.optional("valid", valid),
         max_output=None if max_output is None else _check.integer("max_output", max_output, minimum=0),
         pixel_offset=_check.flag("pixel_offset", pixel_offset),
@@ -126,7 +127,7 @@ def nms_from_iou(
         check.array("iou_threshold", iou_threshold),
         None,
         check.optional("score_threshold", score_threshold),
-        None if labels is None else check.integers("labels", labels),
+        check.optional_integers("labels", labels),
         check.optional("valid", valid),
         max_output=None if max_output is None else check.integer("max_output", max_output, minimum=0),
     )
@@ -148,7 +149,7 @@ def _nms_from_iou(iou: Array, *rest: Any, max_output: int | None) -> Selection:
 
 
 def _select(
-    check: Checks,
+    check: BoxChecks,
     op: Op,
     name: str,
     hint: str,
@@ -167,13 +168,12 @@ def _select(
     batch, n, reason = BatchShape(check, rows, 2), rows.shape[-2], f"{name} {rows.shape}"
     batch.array("scores", scores, (n,), reason, hint)
     if labels is not None:
-        batch.array("labels", labels, (n,), reason, hint)
+        batch.array("labels", labels, (n,), reason)
     batch.mask("valid", valid, (n,), reason)
     dtype = check.float_dtype(**{name: rows}, scores=scores)
-    read_in_place = (jnp.float16, jnp.bfloat16) if dtype == np.float32 else ()
 
     indices, count = op(
-        *(x if x.dtype in read_in_place else x.astype(dtype) for x in (rows, scores)),
+        *(read_in_place_as_float32(x, dtype) for x in (rows, scores)),
         batch.scalar("iou_threshold", iou_threshold, dtype),
         None if eta is None else batch.scalar("eta", eta, dtype),
         None if score_threshold is None else batch.scalar("score_threshold", score_threshold, dtype),

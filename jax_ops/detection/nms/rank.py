@@ -43,6 +43,10 @@ def above(keys: Array, threshold: Array | None) -> Array:
     return keys if threshold is None else only((keys < keys_of(threshold)) & ~jnp.isnan(threshold), keys)
 
 
+def comes_after(keys: Array, places: Array, key: Array, place: Array) -> Array:
+    return (keys > key) | ((keys == key) & (places > place))
+
+
 def take(x: Array, places: Array) -> Array:
     """Rows of `x`. A place that is out of range gives some other row."""
     return jnp.take(x, places, axis=0, mode="clip")

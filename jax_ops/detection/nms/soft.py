@@ -4,21 +4,22 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jax_ops.core.batch_shape import BatchShape
 from jax_ops.core.batched import leaving_out
-from jax_ops.core.checks import Checks, as_int32
+from jax_ops.core.checks import as_int32
+from jax_ops.core.floats import read_in_place_as_float32
 from jax_ops.core.jit import jit
 from jax_ops.core.plain import for_each_item
 from jax_ops.core.primitive import Op
+from jax_ops.detection.boxes.checks import BoxChecks
 from jax_ops.detection.heads import detections
 from jax_ops.detection.heads.detections import Detections
 from jax_ops.detection.nms import soft_plain
 
-_check = Checks("soft_nms")
+_check = BoxChecks("soft_nms")
 
 
 def soft_nms(
@@ -69,7 +70,7 @@ def soft_nms(
         _check.array("sigma", sigma),
         _check.array("iou_threshold", iou_threshold),
         _check.array("score_threshold", score_threshold),
-        None if labels is None else _check.integers("labels", labels),
+        _check.optional_integers("labels", labels),
         _check.optional("valid", valid),
         max_output=None if max_output is None else _check.integer("max_output", max_output, minimum=0),
         gaussian=_check.choice("decay", decay, ("gaussian", "linear")) == "gaussian",
@@ -99,9 +100,7 @@ def _soft_nms(
         batch.array("labels", labels, (n,), reason)
     batch.mask("valid", valid, (n,), reason)
     dtype = _check.float_dtype(boxes=boxes, scores=scores)
-    boxes, scores = (
-        detections.read_in_place(x, dtype) if dtype == np.float32 else x.astype(dtype) for x in (boxes, scores)
-    )
+    boxes, scores = (read_in_place_as_float32(x, dtype) for x in (boxes, scores))
     operands = (
         boxes,
         scores,

@@ -4,9 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ops.core.rounding import divide, to_bits
-from jax_ops.detection.boxes import exp_log, plain
-from jax_ops.detection.boxes.normal import positive_normal
+from jax_ops.core import exp_log
+from jax_ops.core.rounding import divide, positive_normal, to_bits
+from jax_ops.detection.boxes import plain
 from jax_ops.detection.nms import rank
 
 _STEPS = 16  # between tests of whether any candidate is left, for each of which a GPU waits on the host

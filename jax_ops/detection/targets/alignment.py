@@ -6,10 +6,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jax_ops.core.rounding import multiply, nearest_quotient, rounded, square_root
-from jax_ops.detection.boxes import exp_log, plain, rotated_plain
+from jax_ops.core import exp_log
+from jax_ops.core.rounding import divide_normal, multiply, positive_normal, rounded, square_root
+from jax_ops.detection.boxes import plain, rotated_plain
 from jax_ops.detection.boxes.exact import positive_quotient
-from jax_ops.detection.boxes.normal import positive_normal
 from jax_ops.detection.boxes.plain import Box
 from jax_ops.detection.boxes.rotated_plain import RotatedBox
 from jax_ops.detection.nms.rank import keys_of
@@ -69,7 +69,7 @@ def aspect_angle(box: Box) -> Array:
     width, height = plain.sides(box, 0)
     low, high = jnp.minimum(width, height), jnp.maximum(width, height)
     squarish = low > (math.sqrt(2) - 1) * high
-    x = _divide(jnp.where(squarish, high - low, low), jnp.where(squarish, high + low, high))
+    x = divide_normal(jnp.where(squarish, high - low, low), jnp.where(squarish, high + low, high))
     z, terms = multiply(x, x), 8 if x.dtype.itemsize == 4 else 19
     tail = jnp.full_like(x, 1 / (2 * terms + 1))
     for k in range(terms - 1, 0, -1):
@@ -99,7 +99,7 @@ def _probiou(a: RotatedBox, b: RotatedBox) -> Array:
     def square(x: Array) -> Array:
         return multiply(x, x)
 
-    unit = _divide(jnp.ones_like(a.half_width), a.half_width + a.half_height)
+    unit = divide_normal(jnp.ones_like(a.half_width), a.half_width + a.half_height)
     lengths = b.x - a.x, b.y - a.y, a.half_width, a.half_height, b.half_width, b.half_height
     dx, dy, wa, ha, wb, hb = (multiply(x, unit) for x in lengths)
     from_a, from_b = (
@@ -111,11 +111,11 @@ def _probiou(a: RotatedBox, b: RotatedBox) -> Array:
     shapes = square(c * (multiply(wa, hb) - multiply(ha, wb))) + square(s * (multiply(wa, wb) - multiply(ha, hb)))
     base = multiply(multiply(area_a, area_b), 4)
     total = base + (square(area_a - area_b) + shapes)
-    exponential = exp_log.exp(multiply(_divide(from_a + from_b, total), -0.75))
+    exponential = exp_log.exp(multiply(divide_normal(from_a + from_b, total), -0.75))
     coefficient = jnp.minimum(
-        positive_normal(exponential * square_root(positive_normal(_divide(base, total)))), 1 - 1e-7
+        positive_normal(exponential * square_root(positive_normal(divide_normal(base, total)))), 1 - 1e-7
     )
-    return positive_normal(_divide(coefficient, 1 + square_root(1 - coefficient)))
+    return positive_normal(divide_normal(coefficient, 1 + square_root(1 - coefficient)))
 
 
 def alignment(score: Array, overlap: Array, *, alpha: float, beta: float, from_logits: bool) -> Array:
@@ -134,9 +134,5 @@ def _power(x: Array, exponent: float) -> Array:
     return positive_normal(product)
 
 
-def _divide(a: Array, b: Array) -> Array:
-    return nearest_quotient(a / b, a, b)
-
-
 def _ratio(top: Array, bottom: Array) -> Array:
-    return jnp.where(bottom == 0, 0, _divide(top, bottom))
+    return jnp.where(bottom == 0, 0, divide_normal(top, bottom))

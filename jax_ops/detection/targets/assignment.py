@@ -94,8 +94,7 @@ def _linear_sum_assignment(
     cost: Array, row_valid: Array | None, col_valid: Array | None, *, maximize: bool
 ) -> Assignment:
     _check.float_dtype(cost=cost)
-    if cost.ndim < 2:
-        _check.fail(ValueError, "cost", "have shape [..., N, M]", cost.shape)
+    _check.rank("cost", cost, "N", "M")
     batch, reason = BatchShape(_check, cost, 2), f"cost {cost.shape}"
     sides = ("rows", "row_valid", row_valid, cost.shape[-2]), ("columns", "col_valid", col_valid, cost.shape[-1])
     for side, name, mask, size in sides:

@@ -7,14 +7,14 @@ from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike
 
 from jax_ops.core.batch_shape import BatchShape
-from jax_ops.core.checks import Checks
 from jax_ops.core.jit import jit
 from jax_ops.core.primitive import Op
 from jax_ops.core.result_methods import Table
 from jax_ops.core.results import result_class
+from jax_ops.detection.boxes.checks import BoxChecks
 from jax_ops.detection.targets import match_plain
 
-_check = Checks("match_boxes")
+_check = BoxChecks("match_boxes")
 
 # Boxes, ground truths, two thresholds, `valid`, `gt_valid`, `is_crowd`, the image size and the straddle threshold.
 MATCH_RANKS = (2, 2, 0, 0, 1, 1, 1, 1, 0)
@@ -105,7 +105,7 @@ def _match_boxes(
 
 
 def match_batch(
-    check: Checks, name: str, boxes: Array, gt_boxes: Array, rotated: bool | None = None, **gt_masks: Array | None
+    check: BoxChecks, name: str, boxes: Array, gt_boxes: Array, rotated: bool | None = None, **gt_masks: Array | None
 ) -> BatchShape:
     check.boxes(name, boxes, "[A, 4] or [..., A, 4]", rotated=rotated)
     check.boxes("gt_boxes", gt_boxes, "[..., G, 4]", rotated=rotated)
@@ -119,7 +119,13 @@ def match_batch(
 
 
 def match_operands(
-    check: Checks, batch: BatchShape, name: str, boxes: Array, gt_boxes: Array, positive_iou: Array, negative_iou: Array
+    check: BoxChecks,
+    batch: BatchShape,
+    name: str,
+    boxes: Array,
+    gt_boxes: Array,
+    positive_iou: Array,
+    negative_iou: Array,
 ) -> list[Array]:
     """The boxes and thresholds as the kernel takes them."""
     dtype = check.float_dtype(**{name: boxes}, gt_boxes=gt_boxes)

@@ -10,19 +10,20 @@ from jax.typing import ArrayLike
 
 from jax_ops.core.batch_shape import BatchShape
 from jax_ops.core.batched import leaving_out
-from jax_ops.core.checks import Checks
+from jax_ops.core.gather import take_distinct
 from jax_ops.core.jit import jit
 from jax_ops.core.primitive import Op
 from jax_ops.core.result_methods import Padded
 from jax_ops.core.results import result_class
+from jax_ops.detection.boxes.checks import BoxChecks
 from jax_ops.detection.boxes.coder import Numbers, encode_boxes
 from jax_ops.detection.heads.levels import as_levels
-from jax_ops.detection.nms.take import take_distinct, take_valid
+from jax_ops.detection.take import take_valid
 from jax_ops.detection.targets import match_plain, sample_plain
 from jax_ops.detection.targets.match import MATCH_RANKS, match_batch, match_operands, match_scratch_bytes
 from jax_ops.detection.targets.sample import SAMPLE_RANKS, Samples, as_fraction, sample_operands, sample_shapes
 
-_check = Checks("rpn_target_assign")
+_check = BoxChecks("rpn_target_assign")
 
 
 @result_class

@@ -8,17 +8,18 @@ from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike
 
 from jax_ops.core.batch_shape import BatchShape
-from jax_ops.core.checks import MAX_COUNT, Checks, as_int32, rotation_hint, transposition_hint
+from jax_ops.core.checks import MAX_COUNT, as_int32
+from jax_ops.core.floats import read_in_place_as_float32
 from jax_ops.core.jit import jit
 from jax_ops.core.plain import for_each_item
 from jax_ops.core.primitive import Op
 from jax_ops.core.result_methods import Table
 from jax_ops.core.results import result_class
+from jax_ops.detection.boxes.checks import BoxChecks, rotation_hint, transposition_hint
 from jax_ops.detection.boxes.iou import KINDS, check_kind
-from jax_ops.detection.heads.detections import read_in_place
 from jax_ops.detection.targets import task_aligned_plain
 
-_check = Checks("task_aligned_assign")
+_check = BoxChecks("task_aligned_assign")
 _KINDS = ("iou", "giou", "diou", "ciou", "probiou")
 _MAX_EXPONENT = 1000
 
@@ -133,8 +134,7 @@ def _task_aligned_assign(
     gt_valid: Array | None,
     **options: Any,
 ) -> PointTargets:
-    if scores.ndim < 2:
-        _check.fail(ValueError, "scores", "have shape [..., A, C]", scores.shape)
+    _check.rank("scores", scores, "A", "C")
     _check.boxes("gt_boxes", gt_boxes, "[..., G, 4]", rotated=options["rotated"])
     batch, num_points, num_truths = BatchShape(_check, scores, 2), scores.shape[-2], gt_boxes.shape[-2]
     columns = gt_boxes.shape[-1]
@@ -154,7 +154,7 @@ def _task_aligned_assign(
     batch.mask("gt_valid", gt_valid, (num_truths,), f"gt_boxes {gt_boxes.shape}")
     dtype = _check.float_dtype(scores=scores, boxes=boxes, points=points, gt_boxes=gt_boxes)
     found = _task_aligned_op(
-        *(read_in_place(x, dtype) if dtype == np.float32 else x.astype(dtype) for x in (scores, boxes)),
+        *(read_in_place_as_float32(x, dtype) for x in (scores, boxes)),
         points.astype(dtype),
         gt_boxes.astype(dtype),
         as_int32(gt_labels),

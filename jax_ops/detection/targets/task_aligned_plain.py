@@ -78,7 +78,7 @@ def assign(
 
         keys = rank.keys_of(aligned)
         last_key, last = (x[:, -1:] for x in jax.vmap(lambda row: rank.top_k(row, top_k))(keys))
-        claimed = (aligned > 0) & ((keys < last_key) | ((keys == last_key) & (indices <= last)))
+        claimed = (aligned > 0) & ~rank.comes_after(keys, indices, last_key, last)
 
         def first_by(measure: Array) -> _Pairs:
             row = lax.argmax(measure, 0, np.int32)

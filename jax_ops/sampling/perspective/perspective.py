@@ -87,7 +87,7 @@ def roi_perspective_transform(
         _check.array("features", features),
         _check.array("quads", quads),
         _check.array("spatial_scale", spatial_scale),
-        None if image_index is None else _check.integers("image_index", image_index),
+        _check.optional_integers("image_index", image_index),
         geometry=_QuadGeometry(size, layout == "NCHW", keep_aspect),
     )
 

@@ -14,14 +14,13 @@ from jax.typing import ArrayLike
 from jax_ops.core import library
 from jax_ops.core.batch_shape import BatchShape
 from jax_ops.core.checks import Checks
+from jax_ops.core.convolution import Pair, as_padding, as_pair
 from jax_ops.core.jit import jit
-from jax_ops.sampling.points.operands import as_map, as_numbers, check_rank, check_sizes, with_core
+from jax_ops.sampling.points.operands import as_map, as_numbers, check_sizes, with_core
 from jax_ops.sampling.points.primitives import sample
 from jax_ops.sampling.points.sampler import MAX_SIDE, Sampler
 
 _check = Checks("deform_conv")
-
-_Pair = tuple[int, int]
 
 
 def deform_conv(
@@ -64,7 +63,11 @@ def deform_conv(
         Array([[3., 4.],
                [0., 0.]], dtype=float32)
     """
-    window = _Window(_pair("stride", stride, 1), _pair("dilation", dilation, 1), _padding(padding))
+    window = _Window(
+        as_pair(_check, "stride", stride, limit=MAX_SIDE),
+        as_pair(_check, "dilation", dilation, limit=MAX_SIDE),
+        as_padding(_check, padding, limit=MAX_SIDE),
+    )
     return _deform_conv(
         _check.array("x", x),
         _check.array("offsets", offsets),
@@ -76,26 +79,6 @@ def deform_conv(
     )
 
 
-def _pair(name: str, value: Any, minimum: int) -> _Pair:
-    numbers = _check.integer_tuple(name, value, minimum=minimum)
-    if len(numbers) not in (1, 2):
-        _check.fail(ValueError, name, "be one integer or two", value)
-    _check.count(name, max(numbers), limit=MAX_SIDE)
-    return numbers[0], numbers[-1]
-
-
-def _padding(padding: Any) -> tuple[_Pair, _Pair] | None:
-    """None stands for "SAME"."""
-    if isinstance(padding, str):
-        return None if _check.choice("padding", padding, ("SAME", "VALID")) == "SAME" else ((0, 0), (0, 0))
-    if isinstance(padding, Array):  # under `jit`, indexing it would give traced values
-        padding = _check.concrete("padding", padding)
-    axes = padding if isinstance(padding, Sequence) or np.ndim(padding) > 0 else (padding, padding)
-    if len(axes) != 2:
-        _check.fail(ValueError, "padding", "be 'SAME', 'VALID', an integer, or an entry for each of two axes", padding)
-    return _pair("padding", axes[0], 0), _pair("padding", axes[1], 0)
-
-
 def _precision(precision: Any) -> Any:
     try:
         return jax.lax.Precision(precision) if isinstance(precision, str) and precision.islower() else precision
@@ -105,11 +88,11 @@ def _precision(precision: Any) -> Any:
 
 @dataclass(frozen=True)
 class _Window:
-    stride: _Pair
-    dilation: _Pair
-    padding: tuple[_Pair, _Pair] | None
+    stride: Pair
+    dilation: Pair
+    padding: tuple[Pair, Pair] | None  # None stands for "SAME"
 
-    def along(self, axis: int, size: int, taps: int) -> _Pair:
+    def along(self, axis: int, size: int, taps: int) -> Pair:
         """The number of windows on an axis, and the padding before the first."""
         stride, span = self.stride[axis], (taps - 1) * self.dilation[axis] + 1
         if self.padding is None:
@@ -129,9 +112,9 @@ class _Window:
 def _deform_conv(
     x: Array, offsets: Array, kernel: Array, mask: Array | None, *, window: _Window, groups: int, precision: Any
 ) -> Array:
-    check_rank(_check, "x", x, "H", "W", "Cin")
-    check_rank(_check, "offsets", offsets, "h", "w", "G", "kh * kw", "2")
-    check_rank(_check, "kernel", kernel, "kh", "kw", "Cin / groups", "Cout")
+    _check.rank("x", x, "H", "W", "Cin")
+    _check.rank("offsets", offsets, "h", "w", "G", "kh * kw", "2")
+    _check.rank("kernel", kernel, "kh", "kw", "Cin / groups", "Cout")
     (height, width, channels), (rows, columns, inputs, outputs) = x.shape[-3:], kernel.shape[-4:]
     if inputs * groups != channels or outputs % groups:
         expected = f"take {channels} channels in {groups} groups, and give each group as many, to match x {x.shape}"

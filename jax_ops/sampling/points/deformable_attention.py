@@ -13,7 +13,7 @@ from jax_ops.core import library
 from jax_ops.core.batch_shape import BatchShape
 from jax_ops.core.checks import Checks
 from jax_ops.core.jit import jit
-from jax_ops.sampling.points.operands import as_map, as_numbers, check_rank, check_sizes
+from jax_ops.sampling.points.operands import as_map, as_numbers, check_sizes
 from jax_ops.sampling.points.primitives import sample
 from jax_ops.sampling.points.sampler import MAX_LEVELS, Sampler
 
@@ -97,8 +97,8 @@ def _attend(
     mode: str,
     from_logits: bool,
 ) -> Array:
-    check_rank(_check, "value", value, "S", "M", "D")
-    check_rank(_check, "locations", locations, "Q", "M", "K", "2")
+    _check.rank("value", value, "S", "M", "D")
+    _check.rank("locations", locations, "Q", "M", "K", "2")
     (pixels, heads, channels), points = value.shape[-3:], locations.shape[-2]
     if pixels != (total := sum(height * width for height, width in sizes)):
         _check.fail(ValueError, "value", f"have shape [..., {total}, M, D] to match level_sizes {sizes}", value.shape)

@@ -10,7 +10,7 @@ from jax_ops.core.batch_shape import BatchShape
 from jax_ops.core.checks import Checks
 from jax_ops.core.jit import jit
 from jax_ops.sampling.operands import LAYOUTS
-from jax_ops.sampling.points.operands import as_map, as_numbers, check_rank, check_sizes, with_core
+from jax_ops.sampling.points.operands import as_map, as_numbers, check_sizes, with_core
 from jax_ops.sampling.points.primitives import sample
 from jax_ops.sampling.points.sampler import COORDINATES, PADDINGS, Sampler
 from jax_ops.sampling.taps import BYTES
@@ -68,7 +68,7 @@ def grid_sample(
 
 @jit(static_argnames="sampler")
 def _grid_sample(features: Array, grid: Array, *, sampler: Sampler) -> Array:
-    check_rank(_check, "features", features, *LAYOUTS[sampler.channels_first][1:])
+    _check.rank("features", features, *LAYOUTS[sampler.channels_first][1:])
     rank = features.ndim - 3
     if grid.ndim <= rank or grid.shape[-1] != 2:
         reason = f", starting with the batch axes of features {features.shape}" * (rank > 0)

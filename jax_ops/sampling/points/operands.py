@@ -47,13 +47,6 @@ def with_core(check: Checks, x: Array, rank: int, *core: int) -> Array:
     return jax.lax.reshape(x, (*batch, *core), out_sharding=kept)
 
 
-def check_rank(check: Checks, name: str, x: Array, *core: str) -> None:
-    """An axis that is given as a number must have that size."""
-    fixed = [(int(size), own) for size, own in zip(core[::-1], x.shape[::-1], strict=False) if size.isdigit()]
-    if x.ndim < len(core) or any(size != own for size, own in fixed):
-        check.fail(ValueError, name, f"have shape [..., {', '.join(core)}]", x.shape)
-
-
 def check_sizes(check: Checks, sides: Any, pixels: int, heads: int, channels: int) -> None:
     """`channels` are those of one head."""
     for side in sides:

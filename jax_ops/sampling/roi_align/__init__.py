@@ -1,1 +1,1 @@
-"""Pooling of upright regions."""
+"""Pooling of upright and rotated regions."""

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_ops.core.batch_shape import BatchShape
-from jax_ops.core.checks import Checks
 from jax_ops.core.primitive import differentiate
+from jax_ops.detection.boxes.checks import BoxChecks
 from jax_ops.sampling.operands import LAYOUTS, as_output_size, region_terms
 from jax_ops.sampling.primitives import Geometry, RegionPrimitives, Terms
 from jax_ops.sampling.roi_align.plain import choose_levels, place_rois
@@ -41,7 +41,7 @@ class RoiGeometry(Geometry):
 
     @staticmethod
     def of(
-        check: Checks, output_size: Any, sampling_ratio: Any, aligned: Any, layout: Any, rotated: Any = False
+        check: BoxChecks, output_size: Any, sampling_ratio: Any, aligned: Any, layout: Any, rotated: Any = False
     ) -> "RoiGeometry":
         size, ratio = (
             as_output_size(check, output_size),
@@ -56,7 +56,7 @@ class RoiGeometry(Geometry):
         )
 
     def terms(
-        self, check: Checks, levels: dict[str, Array], rois: Array, scale: Array, image_index: Array | None
+        self, check: BoxChecks, levels: dict[str, Array], rois: Array, scale: Array, image_index: Array | None
     ) -> tuple[BatchShape, Terms]:
         indexed = "For torchvision's [R, 5], pass rois[:, 1:] and image_index=rois[:, 0].astype(int)."
         indexed += " Its channels-first features also need layout='NCHW'." * (not self.channels_first)

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_ops.core.checks import Checks
 from jax_ops.core.jit import jit
+from jax_ops.detection.boxes.checks import BoxChecks
 from jax_ops.sampling.roi_align.geometry import MAX_PYRAMID_LEVELS, RoiGeometry
 
-_check = Checks("multiscale_roi_align")
+_check = BoxChecks("multiscale_roi_align")
 
 
 def multiscale_roi_align(
@@ -71,7 +71,7 @@ def multiscale_roi_align(
         [_check.array(f"features[{i}]", x) for i, x in enumerate(features)],
         _check.array("rois", rois),
         _check.array("canonical_size", canonical_size),
-        None if image_index is None else _check.integers("image_index", image_index),
+        _check.optional_integers("image_index", image_index),
         scale=scale,
         area_factor=4.0 ** (steps - 1e-6),
         geometry=RoiGeometry.of(_check, output_size, sampling_ratio, aligned, layout, rotated),

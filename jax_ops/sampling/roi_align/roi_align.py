@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_ops.core.checks import Checks
 from jax_ops.core.jit import jit
+from jax_ops.detection.boxes.checks import BoxChecks
 from jax_ops.sampling.roi_align.geometry import RoiGeometry
 
-_check = Checks("roi_align")
+_check = BoxChecks("roi_align")
 
 
 def roi_align(
@@ -61,7 +61,7 @@ def roi_align(
         _check.array("features", features),
         _check.array("rois", rois),
         _check.array("spatial_scale", spatial_scale),
-        None if image_index is None else _check.integers("image_index", image_index),
+        _check.optional_integers("image_index", image_index),
         geometry=RoiGeometry.of(_check, output_size, sampling_ratio, aligned, layout, rotated),
     )
 

@@ -4,7 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from jax_ops.detection.boxes import exact, exp_log, plain
+from jax_ops.core import exp_log
+from jax_ops.detection.boxes import exact, plain
 from tests.detection.boxes import oracle
 from tests.inputs import assert_same, clustered_boxes, spoil
 
