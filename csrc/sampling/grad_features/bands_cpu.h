@@ -8,8 +8,8 @@
 
 #include "csrc/common/simd.h"
 #include "csrc/common/transpose_cpu.h"
+#include "csrc/sampling/lanes_cpu.h"
 #include "csrc/sampling/regions.h"
-#include "csrc/sampling/taps_cpu.h"
 
 namespace jo {
 

@@ -5,8 +5,8 @@
 #include "csrc/sampling/perspective/perspective.h"
 
 #include "csrc/sampling/grad_features/bands_cpu.h"
+#include "csrc/sampling/lanes_cpu.h"
 #include "csrc/sampling/perspective/point_run_cpu.h"
-#include "csrc/sampling/taps_cpu.h"
 
 namespace jo {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <cstring>
 
+#include "csrc/sampling/lanes_cpu.h"
 #include "csrc/sampling/perspective/perspective.h"
-#include "csrc/sampling/taps_cpu.h"
 
 namespace jo {
 

@@ -2,7 +2,7 @@
 // a line, and that line is added to the band's rows.
 #include "csrc/sampling/grad_features/bands_cpu.h"
 #include "csrc/sampling/roi_align/roi_align.h"
-#include "csrc/sampling/taps_cpu.h"
+#include "csrc/sampling/roi_align/taps_cpu.h"
 
 namespace jo {
 namespace {

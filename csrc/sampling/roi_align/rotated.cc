@@ -7,7 +7,7 @@
 
 #include "csrc/sampling/grad_features/bands_cpu.h"
 #include "csrc/sampling/roi_align/order_cpu.h"
-#include "csrc/sampling/taps_cpu.h"
+#include "csrc/sampling/roi_align/taps_cpu.h"
 
 namespace jo {
 namespace {

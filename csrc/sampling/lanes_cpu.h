@@ -1,11 +1,8 @@
-// What the CPU's region kernels share: a region's taps as tables, and loops that vectorise at any length.
+// The CPU's loops over a pixel's channels, which vectorise at any length.
 #pragma once
-
-#include <vector>
 
 #include "csrc/common/simd.h"
 #include "csrc/common/widen_cpu.h"
-#include "csrc/sampling/roi_align/axis.h"
 
 namespace jo {
 
@@ -87,6 +84,15 @@ void AddScaled(const T* from, Wide<T> weight, int64_t count, Wide<T>* to) {
 }
 
 template <typename Isa, typename T, typename A, int kCount>
+void WidenAll(Isa isa, const T* from, A (&values)[kCount]) {
+  if constexpr (std::is_same_v<T, Float16>) {
+    WidenBlock(isa, from, values);
+  } else {
+    ForEachLane(kCount, [&](int64_t i) { values[i] = Widen(from[i]); });
+  }
+}
+
+template <typename Isa, typename T, typename A, int kCount>
 void AddWidened(Isa isa, const T* from, A weight, A (&sums)[kCount]) {
   if constexpr (std::is_same_v<T, Float16>) {
     float widened[kCount];
@@ -106,75 +112,6 @@ A SumByHalves(A* values) {
     for (int i = 0; i < kCount / 2; ++i) values[i] += values[i + (kCount + 1) / 2];
     return SumByHalves<(kCount + 1) / 2>(values);
   }
-}
-
-// The taps of some bins of one axis.
-template <typename A>
-class TapTable {
- public:
-  struct Tap {
-    int pixel;
-    A weight;
-  };
-  struct Taps {
-    const Tap *first, *last;
-    const Tap* begin() const { return first; }
-    const Tap* end() const { return last; }
-  };
-
-  JO_OUT_OF_LINE void Build(const RoiAxis<A>& axis, Range bins) {
-    first_bin_ = bins.begin;
-    taps_.clear();
-    starts_.assign(1, 0);
-    for (int bin = bins.begin; bin < bins.end; ++bin) {
-      axis.ForEachTap(bin, [&](int pixel, A weight) { taps_.push_back({pixel, weight}); });
-      starts_.push_back(taps_.size());
-    }
-  }
-
-  Taps operator[](int bin) const {
-    return {taps_.data() + starts_[bin - first_bin_], taps_.data() + starts_[bin - first_bin_ + 1]};
-  }
-
-  // Fills `runs` with the stretches of pixels that have a tap, joined across gaps of up to `gap`, and returns the
-  // range that holds them all.
-  JO_OUT_OF_LINE Range FindRuns(std::vector<Range>& runs, int gap) {
-    runs.clear();
-    if (taps_.empty()) return {0, 0};
-    Range span = {INT32_MAX, 0};
-    for (const Tap& tap : taps_) span = {Min(span.begin, tap.pixel), Max(span.end, tap.pixel + 1)};
-    tapped_.assign(span.size(), false);
-    for (const Tap& tap : taps_) tapped_[tap.pixel - span.begin] = true;
-    for (int pixel = span.begin; pixel < span.end; ++pixel) {
-      if (!tapped_[pixel - span.begin]) continue;
-      if (runs.empty() || pixel - runs.back().end > gap) runs.push_back({pixel, pixel});
-      runs.back().end = pixel + 1;
-    }
-    return span;
-  }
-
- private:
-  std::vector<Tap> taps_;
-  std::vector<size_t> starts_;
-  std::vector<char> tapped_;
-  int first_bin_ = 0;
-};
-
-// Calls `use(first, sums)` with the sums over taps of `weight * data[(pixel - origin) * stride + first + i]`, for i
-// below kSize.
-template <typename A, int kSize, typename Isa, typename T, typename F>
-void BlendBlock(Isa isa, typename TapTable<A>::Taps taps, const T* data, int origin, int64_t stride, int64_t first,
-                F use) {
-  A sums[kSize] = {};
-  for (const auto tap : taps) AddWidened(isa, data + (tap.pixel - origin) * stride + first, tap.weight, sums);
-  use(first, sums);
-}
-
-// Does that for blocks that cover [0, count).
-template <typename A, typename Isa, typename T, typename F>
-void Blend(Isa isa, typename TapTable<A>::Taps taps, const T* data, int origin, int64_t stride, int64_t count, F use) {
-  ForEachBlock(count,
-               [&](int64_t first, auto size) { BlendBlock<A, size>(isa, taps, data, origin, stride, first, use); });
 }
 
 }  // namespace jo
