@@ -3,6 +3,8 @@
 Pixel `(0, 0)` spans 0 to 1 in these coordinates, so show the image with `extent=(0, width, height, 0)`.
 """
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -37,7 +39,7 @@ def draw_boxes(
     """Outlines one image's boxes, with the first on top. Padding and boxes that are not finite are left out.
 
     Args:
-        axes: They keep their limits if they show an image.
+        axes: They keep their limits if they show an image. On empty ones, y is made to point down.
         boxes: A `Detections`, or `[N, 4]` as `(x1, y1, x2, y2)`, or `[N, 5]` as `(cx, cy, w, h, angle)`.
         labels: Integers `[N]`, which choose the colours. A negative one marks padding. `Detections` brings its own.
         scores: `[N]`. `Detections` brings its own.
@@ -69,6 +71,8 @@ def draw_boxes(
     style = normalize_kwargs(style, Polygon)
     if axes.images:
         axes.set_autoscale_on(False)
+    elif not axes.has_data():
+        axes.yaxis.set_inverted(True)
     for row in np.flatnonzero(valid)[::-1]:
         label = 0 if classes is None else int(classes[row])
         colour = style.get("color", _PALETTE[label % len(_PALETTE)])

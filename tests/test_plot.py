@@ -62,3 +62,10 @@ def test_each_style_of_a_polygon_takes_effect():
     assert (outlined.get_edgecolor(), outlined.get_linewidth(), outlined.get_fill()) == ((1, 0, 0, 1), 3, False)
     assert axes.texts[0].get_bbox_patch().get_facecolor() == (1, 0, 0, 1)
     assert filled.get_facecolor() == (0, 0, 1, 1)
+
+
+def test_y_points_down_without_an_image():
+    axes = Figure().add_subplot()
+    for _ in range(2):
+        plot.draw_boxes(axes, [[0, 0, 4, 20]])
+        assert axes.get_ylim()[0] >= 20 and axes.get_ylim()[1] <= 0

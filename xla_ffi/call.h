@@ -34,8 +34,11 @@ class Call {
       if (const auto whole = attributes_.get<int64_t>(name); whole.has_value()) return *whole;
     }
     auto value = attributes_.get<T>(name);
-    if (value.has_error())
-      throw std::invalid_argument("attribute " + std::string(name) + ": " + value.error().message());
+    if (value.has_error()) {
+      throw std::invalid_argument("attribute " + std::string(name) + ": " + value.error().message() +
+                                  ". Python's bool (PRED), int (S64) and float (F64) are read as bool, int64_t and "
+                                  "double: change the value's type, or that of Attribute<T>");
+    }
     return *value;
   }
 

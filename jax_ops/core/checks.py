@@ -64,7 +64,8 @@ class Checks:
         except jax.errors.TracerArrayConversionError:
             return jnp.asarray(self._beside_tracers(name, value, narrow or partial(self._unwrapped, name)))
         except (TypeError, ValueError, RuntimeError) as error:
-            hint = "If its items differ in length, pad them to the longest." * isinstance(value, list | tuple)
+            hint = "If its items differ in length, pad them to the longest, or join levels with jnp.concatenate."
+            hint *= isinstance(value, list | tuple)
             self.fail(TypeError, name, "be an array", f"a {type(value).__name__} that is not one ({error})", hint)
         if array.dtype.char in _USUAL_DTYPES and array.dtype.isnative:
             return array

@@ -1,5 +1,7 @@
 """What the result types can do. Each derives from the last of these classes that makes sense for it."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Iterator
 from typing import Any, ClassVar, Self

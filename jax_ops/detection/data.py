@@ -1,5 +1,7 @@
 """The way in and the way out: ground truths as padded arrays, and detections in COCO's format. Both run on the host."""
 
+from __future__ import annotations
+
 import importlib
 from collections.abc import Sequence
 from typing import Any
@@ -11,27 +13,36 @@ from jax_ops.core.checks import Checks
 from jax_ops.detection.heads.detections import Detections
 
 
-def pad_ragged(arrays: Sequence[Any], size: int | None = None) -> tuple[np.ndarray[Any, Any], np.ndarray[Any, Any]]:
-    """Stacks arrays of different lengths, such as each image's ground truths, with zeros after each.
+def pad_ragged(
+    arrays: Sequence[Any], size: int | None = None, *, fill: float = 0
+) -> tuple[np.ndarray[Any, Any], np.ndarray[Any, Any]]:
+    """Stacks arrays of different lengths, such as each image's ground truths, with padding after each.
 
     Args:
-        arrays: Each `[n, *rest]`. One with no rows may be any empty array or list.
+        arrays: Each `[n, *rest]`. Give one with no rows as an empty array, such as `np.zeros((0, 4))`. An empty list
+            will do only beside an array that shows the shape and dtype of a row.
         size: The padded length, which is the longest by default. Give one, so that every batch has the same shape and
             a jitted step compiles once. A longer array raises `ValueError`.
+        fill: The value of the padding, such as -1 for labels.
 
     Returns:
         NumPy arrays: the rows `[B, size, *rest]`, and a bool mask `[B, size]` that is false on the padding.
 
     Examples:
-        >>> labels, valid = jo.pad_ragged([[3, 1], [], [2]])
+        >>> labels, valid = jo.pad_ragged([[3, 1], np.zeros(0, int), [2]], fill=-1)
         >>> labels.tolist(), valid.sum(1).tolist()
-        ([[3, 1], [0, 0], [2, 0]], [2, 0, 1])
+        ([[3, 1], [-1, -1], [2, -1]], [2, 0, 1])
     """
     check = Checks("pad_ragged")
-    items = [check.concrete(f"arrays[{i}]", x) for i, x in enumerate(arrays)]
+    given = list(arrays)
+    items = [check.concrete(f"arrays[{i}]", x) for i, x in enumerate(given)]
     if not items:
         check.fail(ValueError, "arrays", "hold at least one array", "none")
-    filled = [x for x in items if x.shape[:1] != (0,)] or [max(items, key=np.ndim)]
+    telling = [x for x, source in zip(items, given, strict=True) if x.size or not isinstance(source, list | tuple)]
+    if not telling:
+        hint = "Give one with no rows as an empty array, such as np.zeros((0, 4)) or np.zeros(0, int)."
+        check.fail(ValueError, "arrays", "show the shape and dtype of a row", "only empty lists", hint)
+    filled = [x for x in items if x.shape[:1] != (0,)] or [max(telling, key=np.ndim)]
     for i, x in enumerate(items):
         if x.ndim == 0 or (len(x) and x.shape[1:] != filled[0].shape[1:]):
             check.fail(ValueError, f"arrays[{i}]", f"have rows of shape {filled[0].shape[1:]}", f"shape {x.shape}")
@@ -41,7 +52,11 @@ def pad_ragged(arrays: Sequence[Any], size: int | None = None) -> tuple[np.ndarr
         expected = f"be at least the {lengths.max()} rows of arrays[{lengths.argmax()}]"
         check.fail(ValueError, "size", expected, size, "Raise it, or choose which rows to drop.")
     rows, valid = np.concatenate(filled), np.arange(size) < lengths[:, None]
-    padded = np.zeros((*valid.shape, *rows.shape[1:]), rows.dtype)
+    value = check.concrete("fill", fill)
+    with np.errstate(invalid="ignore"):
+        if value.ndim or (rows.dtype.kind in "biu" and value.astype(rows.dtype) != value):
+            check.fail(ValueError, "fill", f"be one number that fits in {rows.dtype}", fill)
+    padded = np.full((*valid.shape, *rows.shape[1:]), value, rows.dtype)
     padded[valid] = rows
     return padded, valid
 
@@ -68,7 +83,8 @@ def to_coco(
     """
     check = Checks("to_coco")
     if not isinstance(detections, Detections):
-        check.fail(TypeError, "detections", "be a Detections", type(detections).__name__)
+        hint = "Pass the padded result of the whole batch, not what unpad() gives." * isinstance(detections, list)
+        check.fail(TypeError, "detections", "be a Detections", type(detections).__name__, hint)
     boxes, scores, labels, valid = (
         check.concrete("detections", getattr(detections, name)) for name in ("boxes", "scores", "labels", "valid")
     )

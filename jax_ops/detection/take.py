@@ -1,5 +1,7 @@
 """Gathering with padded indices."""
 
+from __future__ import annotations
+
 from typing import Any, overload
 
 import jax
@@ -90,9 +92,7 @@ def _take_valid(x: Array, indices: Array, fill: Array, *, name: str) -> Array:
         x = jax.lax.expand_dims(x, range(axis))
     if x.ndim <= axis or not batch.includes(x, x.shape[axis:]):
         form = ", ".join([*map(str, batch.shape), "N", "..."])
-        hint = f"To share one table with the whole batch, pass {name}[{', '.join(['None'] * axis)}]." * (
-            axis * x.ndim > 0
-        )
+        hint = _sharing_hint(name, x, indices)
         _check.fail(ValueError, name, f"have shape ({form}) to match indices {indices.shape}", x.shape, hint)
     n, rest = x.shape[axis], x.shape[indices.ndim :]
     _check.count("the number of rows", n, limit=2**31 - 1)
@@ -104,3 +104,14 @@ def _take_valid(x: Array, indices: Array, fill: Array, *, name: str) -> Array:
     rows = take_rows(x, jnp.where(valid, indices, 0))
     fill = broadcast_like(fill, jax.typeof(rows)).astype(x.dtype)  # so its gradient is summed in its own dtype
     return jnp.where(over_rows(valid, rows), rows, fill)
+
+
+def _sharing_hint(name: str, x: Array, indices: Array) -> str:
+    """Each way of adding axes that fits, since they mean different things and only the caller knows which is right."""
+    batch, ways = indices.shape[:-1], []
+    for added in range(1, len(batch) + 1):
+        own = batch[added:]
+        if x.ndim > len(own) and x.shape[: len(own)] == own:
+            case = f"If it has a table for each of the last batch axes {own}" if own else "If it is one table for all"
+            ways.append(f"{case}, pass {name}[{', '.join(['None'] * added)}].")
+    return " ".join(ways)

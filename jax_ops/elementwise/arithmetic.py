@@ -1,5 +1,7 @@
 """add, subtract, multiply and divide."""
 
+from __future__ import annotations
+
 import sys
 from typing import Any
 

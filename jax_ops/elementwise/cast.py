@@ -1,5 +1,7 @@
 """Conversion between dtypes, with a choice of rounding."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cache, partial

@@ -1,5 +1,6 @@
 """An outside op's keyword arguments, which reach its handler as the custom call's attributes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,8 +24,17 @@ class Attributes:
         values = {name: _plain(check, name, value) for name, value in sorted(given.items())}
         return cls(repr(values), values)
 
-    def as_keywords(self) -> dict[str, Any]:
-        return self._values
+    def call(self, check: Checks, label: str, rule: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls the function that `define_op` got as `label`, with these as its keywords."""
+        try:
+            return rule(*arguments, **self._values)
+        except Exception as error:
+            if isinstance(error, TypeError) and error.__traceback__ and not error.__traceback__.tb_next:  # not entered
+                expected = f"take {len(arguments)} positional arguments and the call's attributes {self.text}"
+                hint = "It must take each attribute as a keyword, or ignore them with **_."
+                check.fail(TypeError, label, expected, f"'{error}'", hint)
+            error.add_note(f"{check.op}: this was raised in its {label}.")
+            raise
 
     def for_xla(self) -> dict[str, Any]:
         """Numbers have 64 bits whether or not JAX's arrays may."""

@@ -20,12 +20,19 @@ _check = Checks("check_op")
 # In the order in which a fault is best named, each with the usual cause of a wrong answer.
 _RULES: dict[str, tuple[Callable[[Subject], None], str]] = {
     "repeatable": (trials.repeatable, "Look for a race, float atomics, or memory that is read before it is written."),
-    "reference": (trials.reference, "Check the kernel's arithmetic and indexing."),
+    "reference": (
+        trials.reference,
+        "Check the kernel's arithmetic and indexing, and that the reference allows for any batch axes in args.",
+    ),
     "jit": (trials.jit, "Its Python code must not depend on whether arrays are traced."),
     "gradients": (partial(derivative, order=1), "Check its jvp, transpose or vjp rule."),
+    "vmap": (
+        trials.vmap,
+        "Check that the kernel keeps items apart and finds each through `operand[item]`. Derivative rules get whole "
+        "batches, so they must reduce over the core axes only.",
+    ),
     "forward mode": (forward_mode, "Check that its transpose or vjp rule is the transpose of its jvp rule."),
     "second order": (partial(derivative, order=2), "Check the rules of the ops that its own rules call."),
-    "vmap": (trials.vmap, "A kernel must find an item through `operand[item]`, and a rule must allow for batch axes."),
     "large batch": (trials.large_batch, "Look for a race between threads, such as items that share scratch."),
     "control flow": (trials.control_flow, "It must be a pure function of its operands."),
     "second order in a loop": (
@@ -36,8 +43,8 @@ _RULES: dict[str, tuple[Callable[[Subject], None], str]] = {
     "unaligned operands": (trials.unaligned, "Test a pointer before a vector load."),
     "empty batch": (trials.empty_batch, "Check its shape rule."),
     "hostile values": (trials.hostile_values, "It reads or writes outside its own batch item."),
-    "export": (trials.export, "Its rules must allow a symbolic batch size."),
     "plain form": (trials.plain_form, "Its plain form must compute what its kernel does."),
+    "export": (trials.export, "Its rules must allow a symbolic batch size."),
     "platforms agree": (trials.platforms_agree, "The two kernels must do the same arithmetic."),
 }
 
@@ -69,7 +76,7 @@ def check_op(
     Args:
         op: From `define_op`, or any other function of arrays.
         *args: Small operands, at which the op is smooth.
-        reference: The same function in `jax.numpy` or NumPy, with the same attributes.
+        reference: The same function in `jax.numpy` or NumPy, with the same attributes. It gets `args` whole.
         tolerance: How far floats may differ, as a share of the largest. The default follows the coarsest dtype.
         skip: Names of rules to leave out.
         **attributes: The op's. Bind one that is named like an option here with `functools.partial`.
@@ -122,6 +129,7 @@ def check_op(
             except NotApplicableError as reason:
                 skipped[f"{rule} on {platform}"] = str(reason)
             except Exception as error:
-                detail = f"{error} {cause}" if isinstance(error, AssertionError) else f"{type(error).__name__}: {error}"
+                text = " ".join([str(error), *getattr(error, "__notes__", ())])
+                detail = f"{text} {cause}" if isinstance(error, AssertionError) else f"{type(error).__name__}: {text}"
                 raise AssertionError(f"check_op: {name} breaks the rule '{rule}' on {platform}. {detail}") from error
     return Report(tuple(passed), skipped)

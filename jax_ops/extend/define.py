@@ -38,8 +38,8 @@ def define_op(
 ) -> Callable[..., Any]:
     """Makes compiled kernels an operation that works under `jit`, `vmap`, sharding, export and differentiation.
 
-    Each rule also gets the call's attributes as keywords. Where it takes or gives results, they are one array or a
-    tuple, as from `out_shapes`.
+    Each function below, `out_shapes` included, also gets the call's attributes as keywords. Where it takes or gives
+    results, they are one array or a tuple, as from `out_shapes`.
 
     Args:
         name: An identifier. Saved programs know the op by it.
@@ -152,12 +152,7 @@ class OutsideOp:
             self._check.fail(ValueError, "the operands' batch axes", "broadcast", ", ".join(map(str, batches)), hint)
 
     def _results(self, cores: Sequence[Any], attributes: Attributes) -> Any:
-        try:
-            found = self._out_shapes(*cores, **attributes.as_keywords())
-        except TypeError as error:
-            got = f"out_shapes got {len(cores)} operands and the attributes {attributes.text}."
-            error.add_note(f"{self.__name__}: {got} It must take each attribute as a keyword, or ignore them with **_.")
-            raise
+        found = attributes.call(self._check, "out_shapes", self._out_shapes, *cores)
         listed = found if isinstance(found, tuple | list) else [found]
         if not listed or not all(isinstance(x, ShapeDtypeStruct) for x in listed):
             self._check.fail(TypeError, "out_shapes", "return a jax.ShapeDtypeStruct or a tuple of them", repr(found))
@@ -170,7 +165,7 @@ class OutsideOp:
 
     def _scratch_bytes(self, *cores: Any, attributes: Attributes) -> Any:
         assert self._workspace is not None
-        size = self._workspace(*cores, **attributes.as_keywords())
+        size = attributes.call(self._check, "workspace", self._workspace, *cores)
         if not jax.export.is_symbolic_dim(size):
             size = self._check.integer("what workspace returns", size, minimum=0, limit=2**62)
         return (size + 31) // 16 * 16  # with room to align it
@@ -180,7 +175,7 @@ class OutsideOp:
             arrays = (x if hasattr(x, "dtype") else np.asarray(x) for x in jax.tree.leaves(results))
             return ", ".join(f"{x.dtype}{list(x.shape)}" for x in arrays) or "nothing"
 
-        found = plain(*operands, **attributes.as_keywords())
+        found = attributes.call(self._check, "plain", plain, *operands)
         wanted = described(self._results(cores_of(operands, self._core_ranks), attributes))
         if described(found) != wanted:
             self._check.fail(TypeError, "plain", f"return {wanted} for one item, as out_shapes does", described(found))

@@ -77,7 +77,7 @@ class Rules:
         if self._jvp is None:
             self._lacks("vjp gives only reverse mode. For forward mode, also pass jvp= to define_op.")
         operands, dense = zip(*map(_alike, operands, tangents), strict=True)
-        found = self._jvp(operands, dense, **attributes.as_keywords())
+        found = attributes.call(self._check, "jvp", self._jvp, operands, dense)
         listed = self._listed("jvp", found, len(cores), "result") if isinstance(results, tuple) else [found]
         batch = jnp.broadcast_shapes(*batches_of(operands, self._ranks))
 
@@ -119,7 +119,9 @@ class Rules:
         pairs = list(zip(jax.tree.leaves(results), cotangents, strict=True))
         given = tuple(x if is_floating(core) else None for core, x in pairs)
         batch = next(x.shape[: x.ndim - core.ndim] for core, x in pairs if is_floating(core))
-        found = rule(tuple(operands), given if isinstance(results, tuple) else given[0], **attributes.as_keywords())
+        found = attributes.call(
+            self._check, label, rule, tuple(operands), given if isinstance(results, tuple) else given[0]
+        )
         listed = self._listed(label, found, len(operands), "operand")
         entries = zip(listed, cores_of(operands, self._ranks), wanted, strict=True)
         return [

@@ -89,7 +89,7 @@ def partly_mapped(s: Subject, size: int = 2) -> None:
 
 
 def vmap(s: Subject) -> None:
-    nested_vmap(s)
+    nested_vmap(s, s.whole(2))  # only a gradient around the vmaps shows the rules a batch
     partly_mapped(s)
 
 

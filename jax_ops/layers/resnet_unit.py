@@ -1,5 +1,7 @@
 """Convolution, batch normalisation, a residual and a ReLU as one layer."""
 
+from __future__ import annotations
+
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial

@@ -1,5 +1,7 @@
 """The look-ahead convolution of streaming speech models."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from typing import Any
 

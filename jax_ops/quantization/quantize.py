@@ -1,5 +1,7 @@
 """Scaled casts to float8 and float4, and back."""
 
+from __future__ import annotations
+
 from functools import partial
 from typing import Any
 

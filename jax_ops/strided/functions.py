@@ -1,5 +1,7 @@
 """Strided copies and overlap-add, on arrays."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 

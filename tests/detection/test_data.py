@@ -17,6 +17,13 @@ def test_padding_keeps_rows_and_their_dtype():
     assert_same(boxes[valid], f32([[1] * 4, [1] * 4, [1, 2, 3, 4]]))
     assert boxes.shape == (4, 3, 4) and not boxes[~valid].any()
     assert jo.pad_ragged([[], np.zeros((0, 4))], 2)[0].shape == (2, 2, 4)
+    assert_same(jo.pad_ragged([[], np.zeros(0, np.int32)], 1, fill=-1)[0], np.int32([[-1], [-1]]))
+
+
+@pytest.mark.parametrize("fill", [-1, 0.5, np.nan, [0, 0]])
+def test_a_fill_keeps_its_value(fill):
+    with pytest.raises(ValueError, match=r"^pad_ragged: fill must be one number that fits in uint8"):
+        jo.pad_ragged([np.uint8([1])], 2, fill=fill)
 
 
 @pytest.mark.parametrize(
@@ -25,6 +32,7 @@ def test_padding_keeps_rows_and_their_dtype():
         ([[1], [1, 2, 3]], 2, r"size must be at least the 3 rows of arrays\[1\], got 2"),
         ([np.ones((1, 4)), np.ones((1, 5))], None, r"arrays\[1\] must have rows of shape \(4,\)"),
         ([1, 2], None, r"arrays\[0\] must have rows"),
+        ([[], []], 4, "arrays must show the shape and dtype of a row"),
         ([], None, "arrays must hold at least one"),
     ],
 )

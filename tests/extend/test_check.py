@@ -20,14 +20,14 @@ RULES = [
         "reference",
         "jit",
         "gradients",
+        "vmap",
         "forward mode",
         "second order",
-        "vmap",
         "large batch",
         "control flow",
         "second order in a loop",
     ),
-    *("sharding", "unaligned operands", "empty batch", "hostile values", "export", "plain form"),
+    *("sharding", "unaligned operands", "empty batch", "hostile values", "plain form", "export"),
 ]
 
 
@@ -150,6 +150,15 @@ def test_finite_differences_find_a_wrong_gradient(define, rule, dtype):
 
     with pytest.raises(AssertionError, match=f"'{rule}' on cpu. Its gradient for operand . predicts"):
         check_op(narrowed, *ARGS)
+
+
+def test_a_rule_that_mixes_batch_items_is_named(define):
+    def vjp(operands, cotangent):
+        x, factor = operands
+        return rules.reference(cotangent, factor), jnp.full_like(factor, (cotangent * x).sum())
+
+    with pytest.raises(AssertionError, match=r"'vmap' on cpu.*core axes only"):
+        check_op(define(vjp=vjp), *ARGS)
 
 
 def test_a_missing_transpose_fails_and_is_not_skipped(define):

@@ -64,7 +64,7 @@ def test_attributes_scratch_optional_operands_and_several_results(define):
             assert (scratch >= 33).all()
         assert jax.grad(lambda x, y: echo(x, y, **attributes)[0].sum(), (0, 1))(1.0, 1.0) == (8, 0)
         assert echo(X, X, **attributes | {"rate": 3})[0][0, 2] == 3
-        with pytest.raises(Exception, match="echo: attribute flag: "):
+        with pytest.raises(Exception, match=r"echo: attribute flag: .* read as bool, int64_t and double"):
             jax.block_until_ready(echo(X, X, **attributes | {"flag": 1}))
         with pytest.raises(Exception, match="echo: attribute rate is missing"):
             jax.block_until_ready(echo(X, X, **{name: x for name, x in attributes.items() if name != "rate"}))
@@ -229,6 +229,14 @@ def test_an_authors_mistake_says_what_to_change(device, define, options, args, a
         jax.block_until_ready(define(**options)(*args))
 
 
-def test_out_shapes_is_told_to_take_the_attributes(define):
-    with pytest.raises(TypeError, match="It must take each attribute as a keyword"):
-        define(out_shapes=lambda x, factor: x)(X, FACTOR, epsilon=1)
+@pytest.mark.parametrize("label", ["out_shapes", "workspace", "plain", "jvp", "vjp"])
+def test_each_function_is_named_in_its_errors(define, label):
+    def run(rule):
+        op = define(**{"vjp": rules.vjp, label: rule} if label != "jvp" else {label: rule})
+        with jo.options(implementation="xla" if label == "plain" else "auto"):
+            jax.value_and_grad(lambda x: op(x, FACTOR, epsilon=1).sum())(X)
+
+    with pytest.raises(TypeError, match=rf"^scale_\d+: {label} must take .*epsilon.* each attribute as a keyword"):
+        run(lambda first, second: first)
+    with pytest.raises(TypeError, match=f"this was raised in its {label}"):
+        run(lambda *_, epsilon: len(epsilon))

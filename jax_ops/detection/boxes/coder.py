@@ -1,5 +1,7 @@
 """Boxes as offsets from anchors, and clipping. They are `jax.numpy`, which XLA fuses into its neighbours."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Sequence
 

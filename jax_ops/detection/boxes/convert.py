@@ -1,5 +1,7 @@
 """Conversions between box formats. They are `jax.numpy`, which XLA fuses into its neighbours."""
 
+from __future__ import annotations
+
 import itertools
 import math
 

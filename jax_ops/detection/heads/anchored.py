@@ -1,5 +1,7 @@
 """Post-processing of heads that predict deltas for anchors, level by level."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 

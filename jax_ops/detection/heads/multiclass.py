@@ -1,5 +1,7 @@
 """Suppression of boxes that have a score for each class."""
 
+from __future__ import annotations
+
 from functools import partial
 from typing import Any
 

@@ -1,5 +1,7 @@
 """The targets of a mask head."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 

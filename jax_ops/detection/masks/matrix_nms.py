@@ -1,5 +1,7 @@
 """Suppression that lowers all scores at once. It is plain `jax.numpy`, with no kernel."""
 
+from __future__ import annotations
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax

@@ -1,5 +1,7 @@
 """The overlaps and the boxes of masks. They are plain `jax.numpy`, with no kernel."""
 
+from __future__ import annotations
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax

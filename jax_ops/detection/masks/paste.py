@@ -1,5 +1,7 @@
 """From a mask head's output to masks of the image's size."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 
@@ -69,8 +71,10 @@ def _paste_masks(masks: Array, boxes: Array, threshold: Array | None, *, image_s
     check_sides(check, "masks", masks.shape[-2:])
     batch = _batch_of(check, boxes)
     core = (boxes.shape[-2], *masks.shape[-2:])
-    hint = "If it has a mask for each class, pick each box's own first." * (masks.ndim == boxes.ndim + 2)
-    batch.array("masks", masks, core, f"boxes {boxes.shape}", hint)
+    if not batch.includes(masks, core):
+        form = ", ".join([*map(str, (*batch.shape, core[0])), "h", "w"])
+        hint = "If it has an axis of classes, pick each box's own mask first." * (masks.ndim == boxes.ndim + 2)
+        check.fail(ValueError, "masks", f"have shape ({form}) to match boxes {boxes.shape}", masks.shape, hint)
     boxes = boxes.astype(dtype)
     if threshold is None:
         aligned = lax.expand_dims(masks, range(boxes.ndim + 1 - masks.ndim)).astype(dtype)

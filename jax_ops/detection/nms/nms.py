@@ -1,5 +1,7 @@
 """Non-maximum suppression."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax.numpy as jnp

@@ -1,5 +1,7 @@
 """Suppression that lowers scores in place of dropping boxes."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax

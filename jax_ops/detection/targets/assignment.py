@@ -1,5 +1,7 @@
 """One-to-one matching at the least total cost."""
 
+from __future__ import annotations
+
 from typing import Any, Self
 
 import jax

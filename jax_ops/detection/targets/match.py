@@ -1,5 +1,7 @@
 """Matching boxes to ground truths."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np

@@ -1,5 +1,7 @@
 """A region proposal network's training targets: matching and sampling in one kernel call, then encoding."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 

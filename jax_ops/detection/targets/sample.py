@@ -1,5 +1,7 @@
 """Balanced sampling of matched boxes."""
 
+from __future__ import annotations
+
 import math
 from typing import Any
 

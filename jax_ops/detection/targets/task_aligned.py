@@ -1,5 +1,7 @@
 """Targets for an anchor-free detector, chosen by how well its own predictions fit."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -1,5 +1,7 @@
 """Straightening quadrilaterals."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial

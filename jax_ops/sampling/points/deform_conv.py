@@ -1,5 +1,7 @@
 """Deformable convolution: the sampling kernel writes each window as a row, and XLA multiplies those by the kernel."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial

@@ -1,5 +1,7 @@
 """The multi-scale deformable attention of Deformable DETR and its successors."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,5 +1,7 @@
 """Sampling a map at a grid or a list of points."""
 
+from __future__ import annotations
+
 import math
 
 import jax.numpy as jnp

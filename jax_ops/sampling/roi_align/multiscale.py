@@ -1,5 +1,7 @@
 """Region pooling from a feature pyramid."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from typing import Any

@@ -1,5 +1,7 @@
 """Region pooling from one map."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 from jax import Array

@@ -145,7 +145,7 @@ def test_empty_axes(device, implementation):
 
 
 def test_errors_name_the_cause():
-    with pytest.raises(ValueError, match=r"^paste_masks: masks must have shape \(1, 2, 2\) .* pick each box's own"):
+    with pytest.raises(ValueError, match=r"^paste_masks: masks must have shape \(1, h, w\) .* pick each box's own"):
         jo.paste_masks(np.ones((1, 5, 2, 2)), BOX, (8, 8))
     with pytest.raises(ValueError, match=r"^paste_masks: image_size must be \(height, width\), got 8"):
         jo.paste_masks(np.ones((1, 2, 2)), BOX, 8)

@@ -116,3 +116,9 @@ def test_the_gradient_for_a_fill_is_not_rounded_to_the_rows_dtype(device, dtype)
         return jo.take_valid(jnp.ones(1, dtype), np.full(70_001, -1), fill=fill).astype(jnp.float32).sum()
 
     assert jax.grad(total)(1.0) == 70_001
+
+
+def test_the_hint_for_missing_batch_axes_tells_their_meanings_apart():
+    advice = r"last batch axes \(3,\), pass x\[None\]. If it is one table for all, pass x\[None, None\]"
+    with pytest.raises(ValueError, match=advice):
+        jo.take_valid(np.zeros((3, 4)), np.zeros((2, 3, 10), int))
