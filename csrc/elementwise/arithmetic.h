@@ -85,6 +85,11 @@ struct Binary {
   }
 };
 
+template <typename T>
+bool RereadsResult(const Binary<T>& functor) {
+  return kIsComplex<T> && functor.operation == Operation::kDivide;
+}
+
 template <typename Device>
 void RunArithmetic(const Device& device, const Loop& loop, Operation operation) {
   const RealOperands real = RealOperands::Of(loop.arrays[0], loop.arrays[1]);

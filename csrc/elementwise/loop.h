@@ -22,6 +22,12 @@ namespace jo {
 template <typename Functor>
 inline constexpr bool kIsIdentity = false;
 
+// One that goes over its result a second time says so with an overload, and the CPU then gives it smaller tiles.
+template <typename Functor>
+bool RereadsResult(const Functor&) {
+  return false;
+}
+
 // What steps through a loop. Inputs are numbered from 0. A random functor has one, and uses the others' slots.
 inline constexpr int kKeySlot = 1, kPositionSlot = 2, kResultSlot = 3, kSumSlot = 4, kSlots = 5;
 

@@ -9,12 +9,22 @@
 
 namespace jo {
 
+// Whether each value is touched only once on its way from the operands to the result.
+template <typename Functor>
+bool TakesOnePass(const Loop& loop, const Functor& functor) {
+  if constexpr (Functor::kInputs == 2) {
+    const auto native = [&](int slot) { return IsNative<typename Functor::Value>(loop.arrays[slot].element); };
+    return native(0) && native(1) && native(kResultSlot) && !RereadsResult(functor);
+  }
+  return kIsIdentity<Functor>;
+}
+
 template <typename Functor>
 void Map(const CpuThreads& threads, Loop loop, const Functor& functor) {
   using T = typename Functor::Value;
   if (loop.count() == 0) return;
   loop.Collapse();
-  const Tiling tiling = PlanCpuTiles(loop, Functor::kInputs, sizeof(T), /*one_pass=*/kIsIdentity<Functor>);
+  const Tiling tiling = PlanCpuTiles(loop, Functor::kInputs, sizeof(T), TakesOnePass(loop, functor));
   threads.ParallelFor(tiling.groups, 0.2 * sizeof(T) * tiling.rows * tiling.columns, [&](int64_t begin, int64_t end) {
     TileReader<T> readers[Functor::kInputs];
     alignas(64) T draws[Functor::kRandom ? kTileCapacity<T> : 1];

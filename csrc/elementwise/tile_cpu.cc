@@ -21,9 +21,9 @@ void Move(const From* from, int64_t from_down, int64_t from_across, To* to, int6
     }
   };
   const std::integral_constant<int, 1> one;
-  if (std::is_same_v<From, To> && to_across == 1 && from_across == 1 && columns * sizeof(To) >= 256) {
+  if (std::is_same_v<From, To> && to_across == 1 && from_across == 1 && columns * sizeof(To) >= 4096) {
     for (int row = 0; row < rows; ++row) memcpy(to + row * to_down, from + row * from_down, columns * sizeof(To));
-    return;  // a fifth faster than a loop of AVX-512 moves
+    return;  // for shorter rows, such as windows of audio, the loop below is as fast or faster
   }
   if (to_across == 1 && from_across == 1) return Vectorized([&] { each_row(one, one); });
   if (to_across == 1 && from_across == 0) return each_row(std::integral_constant<int, 0>(), one);

@@ -31,39 +31,61 @@ void FillTile(const BoxIouParams<T>& params, Measure overlap, int item, int firs
   }
 }
 
+// Compilers do not vectorise a loop that reads five numbers at a time, so those are first set apart.
+template <typename T>
+JO_OUT_OF_LINE void Read(const T* given, int count, Columns<RotatedBox<T>, kTile>& boxes) {
+  T numbers[5][kTile];
+  for (int i = 0; i < count; ++i) {
+    for (int k = 0; k < 5; ++k) numbers[k][i] = given[5 * i + k];
+  }
+  Vectorized([&, count] {
+#pragma GCC ivdep
+    for (int i = 0; i < count; ++i) {
+      const T row[] = {numbers[0][i], numbers[1][i], numbers[2][i], numbers[3][i], numbers[4][i]};
+      boxes.Set(i, RotatedBox<T>::At(row, 0));
+    }
+  });
+}
+
 template <typename T>
 void FillRotatedTile(const BoxIouParams<T>& params, int item, int first_row, int first_column) {
   const int rows = Min(kTile, params.num_a - first_row), columns = Min(kTile, params.num_b - first_column);
   Columns<RotatedBox<T>, kTile> sides[2];
-  for (int side = 0; side < 2; ++side) {
-    const T* given = side ? params.b[item] + int64_t{5} * first_column : params.a[item] + int64_t{5} * first_row;
-    for (int i = 0, count = side ? columns : rows; i < count; ++i) sides[side].Set(i, RotatedBox<T>::At(given, i));
-  }
+  Read(params.a[item] + int64_t{5} * first_row, rows, sides[0]);
+  Read(params.b[item] + int64_t{5} * first_column, columns, sides[1]);
 
   constexpr int kBatch = 16;
-  const int padded = CeilDiv(columns, kBatch) * kBatch;  // whole vectors, filled with void boxes
-  for (int j = columns; j < padded; ++j) sides[1].Set(j, {0, 0, T(NAN)});
+  const int padded = CeilDiv(columns, kBatch) * kBatch, padded_rows = CeilDiv(rows, kBatch) * kBatch;
+  for (int j = columns; j < padded; ++j) sides[1].Set(j, {0, 0, T(NAN)});  // whole vectors, filled with void boxes
+  for (int i = rows; i < padded_rows; ++i) sides[0].Set(i, {0, 0, T(NAN)});
+
+  // A bit for each pair. A row has a lane to itself, so nothing is summed across lanes.
+  const int words = CeilDiv(columns, 32);
+  uint32_t near[kTile / 32][kTile];
+  for (int word = 0; word < words; ++word) std::fill_n(near[word], padded_rows, 0);
+  for (int j = 0; j < columns; ++j) {
+    const RotatedBox<T> column = sides[1][j];
+    const uint32_t bit = uint32_t{1} << j % 32;
+    for (int i = 0; i < padded_rows; ++i) near[j / 32][i] |= sides[0][i].IsNear(column) ? bit : 0;
+  }
 
   const int64_t stride = params.num_b;
   const bool over_first = params.kind == IouKind::kIoa;
   T* const out = params.result + (int64_t{item} * params.num_a + first_row) * stride + first_column;
-  uint32_t near[kTile] = {};
   int pairs[2 * kTile], listed = 0;  // a pair is `row * kTile + column`
   for (int i = 0; i < rows; ++i) {
     const RotatedBox<T> row = sides[0][i];
     int count = 0;
-    for (int j = 0; j < padded; ++j) count += near[j] = row.IsNear(sides[1][j]);
+    for (int word = 0; word < words; ++word) count += __builtin_popcount(near[word][i]);
     if (3 * count > padded) {  // listing them would cost more than it saves
       T found[kTile];
       for (int j = 0; j < padded; ++j) found[j] = RotatedOverlap(row, sides[1][j], over_first);
       std::copy_n(found, columns, out + i * stride);
     } else {
       std::fill_n(out + i * stride, columns, T(0));
-      for (int first = 0; count > 0; first += 32) {
-        uint32_t bits = 0;
-#pragma omp simd reduction(| : bits)
-        for (int j = 0; j < 32; ++j) bits |= near[first + j] << j;
-        for (; bits; bits &= bits - 1, --count) pairs[listed++] = i * kTile + first + __builtin_ctz(bits);
+      for (int word = 0; word < words; ++word) {
+        for (uint32_t bits = near[word][i]; bits; bits &= bits - 1)
+          pairs[listed++] = i * kTile + 32 * word + __builtin_ctz(bits);
       }
     }
     if (listed < kTile && i + 1 < rows) continue;

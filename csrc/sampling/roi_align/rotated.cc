@@ -71,6 +71,89 @@ JO_OUT_OF_LINE void AddTaps(typename TapTable<A>::Taps taps, const Planes& map, 
   });
 }
 
+// The taps of some bins that have at most 2 x 2 samples each. A bin has a lane, in which they are placed and merged.
+template <typename A>
+class FewSamples {
+ public:
+  static constexpr int kBins = 16;
+
+  static bool Serve(const RotatedRegion<A>& region) {
+    return Max(region.down.per_bin, region.across.per_bin) <= 2 && !region.x_motion.moves && !region.y_motion.moves;
+  }
+
+  // The bins from number `first` on, in rows of `width`. Some may lie past the last row.
+  JO_OUT_OF_LINE FewSamples(const RotatedRegion<A>& given, int first, int width) {
+    int rows[kBins], columns[kBins];
+    for (int n = 0, row = first / width, column = first % width; n < kBins; ++n) {
+      rows[n] = row, columns[n] = column;
+      if (++column == width) ++row, column = 0;
+    }
+    Vectorized([&, region = given] {
+      for (int sample = 0; sample < 4; ++sample) Place(region, sample, rows, columns);
+      for (int tap = 4; tap < kTaps; ++tap) Merge(tap);
+    });
+  }
+
+  // They last until the next call.
+  typename TapTable<A>::Taps TapsOf(int n) {
+    int64_t size = 0;
+#pragma GCC unroll 16
+    for (int tap = 0; tap < kTaps; ++tap)
+      taps_[size] = {pixels_[tap][n], weights_[tap][n]}, size += weights_[tap][n] != 0;
+    return {taps_, taps_ + size};
+  }
+
+ private:
+  static constexpr int kTaps = 16;
+
+  // What `RotatedRegion::At` gives, in steps without branches.
+  void Place(const RotatedRegion<A>& region, int sample, const int* rows, const int* columns) {
+    const int i = sample / 2, j = sample % 2;
+    const A share = i < region.down.per_bin && j < region.across.per_bin ? region.share : 0;
+    A xs[kBins], ys[kBins], shares[kBins];
+#pragma omp simd
+    for (int n = 0; n < kBins; ++n) {
+      const auto [x, y] = region.Position(rows[n] * region.down.per_bin + i, columns[n] * region.across.per_bin + j);
+      xs[n] = x, ys[n] = y, shares[n] = region.IsOnMap({x, y}) ? share : 0;
+    }
+#pragma GCC unroll 0
+    for (int n = 0; n < kBins; ++n) {
+      const Sample<A> y = Sample<A>::At(ys[n], region.map_height, shares[n]),
+                      x = Sample<A>::At(xs[n], region.map_width, 1);
+      const BilinearPoint<A> point = {true, y, x};
+#pragma GCC unroll 4
+      for (int k = 0; k < 4; ++k)
+        pixels_[4 * sample + k][n] = region.Pixel(point, k), weights_[4 * sample + k][n] = point.Weight(k);
+    }
+  }
+
+  // Gives a tap's weight to the first one on its pixel.
+  void Merge(int tap) {
+    for (int earlier = 0; earlier < (tap & -4); ++earlier) {
+#pragma omp simd
+      for (int n = 0; n < kBins; ++n) {
+        const A weight = weights_[tap][n], moved = pixels_[earlier][n] == pixels_[tap][n] ? weight : 0;
+        weights_[earlier][n] += moved, weights_[tap][n] = weight - moved;
+      }
+    }
+  }
+
+  alignas(64) int pixels_[kTaps][kBins];
+  alignas(64) A weights_[kTaps][kBins];
+  typename TapTable<A>::Tap taps_[kTaps];
+};
+
+// Both have their channels last.
+template <typename T, typename A = Wide<T>>
+JO_OUT_OF_LINE void WriteBin(typename TapTable<A>::Taps taps, const T* image, int64_t depth, Sampled<T>* bin) {
+  // Stores that missed the cache would hold up those that list the next bin's taps.
+  Prefetch(bin, kBinsAhead * depth * sizeof(*bin), depth * sizeof(*bin));
+  Vectorized([=](auto isa) {
+    Blend<A>(isa, taps, image, 0, depth, depth,
+             [=](int64_t first, const auto& block) { NarrowRun(block, std::size(block), bin + first); });
+  });
+}
+
 template <typename T, typename A = Wide<T>>
 void PoolRow(const RotatedRegion<A> region, const Planes& map, const T* image, const Planes& pooled, int row,
              TapList<A>& list, A* sums, Sampled<T>* out) {
@@ -90,12 +173,21 @@ void PoolRow(const RotatedRegion<A> region, const Planes& map, const T* image, c
       for (int c = 0; c < pooled.channels; ++c) bin[c * pooled.channel_stride()] = Narrow<Sampled<T>>(sums[c]);
       continue;
     }
-    // Stores that missed the cache would hold up those that list the next bin's taps.
-    Prefetch(bin, kBinsAhead * pooled.channels * sizeof(*bin), pooled.channels * sizeof(*bin));
-    Vectorized([=, taps = list.Take(), depth = map.channels](auto isa) {
-      Blend<A>(isa, taps, image, 0, depth, depth,
-               [=](int64_t first, const auto& block) { NarrowRun(block, std::size(block), bin + first); });
-    });
+    WriteBin(list.Take(), image, map.channels, bin);
+  }
+}
+
+template <typename T, typename A = Wide<T>>
+void PoolRows(const RotatedRegion<A>& region, const Planes& map, const T* image, const Planes& pooled, Range rows,
+              TapList<A>& list, A* sums, Sampled<T>* out) {
+  if (!FewSamples<A>::Serve(region) || map.channels_first || pooled.channels_first) {
+    for (int row = rows.begin; row < rows.end; ++row) PoolRow(region, map, image, pooled, row, list, sums, out);
+    return;
+  }
+  for (int bin = rows.begin * pooled.width, end = rows.end * pooled.width; bin < end;) {
+    FewSamples<A> few(region, bin, pooled.width);
+    for (int n = 0; n < few.kBins && bin < end; ++n, ++bin)
+      WriteBin(few.TapsOf(n), image, map.channels, out + int64_t{bin} * pooled.channels);
   }
 }
 
@@ -149,15 +241,14 @@ void RoiAlign(const CpuThreads& threads, const RotatedRoiParams<T>& params) {
   threads.ParallelFor(rows, pooled.width * (60.0 + pooled.channels), [&](int64_t begin, int64_t end) {
     std::vector<Wide<T>> sums(pooled.channels);
     TapList<Wide<T>> list;
-    for (int64_t n = begin / pooled.height, row = begin; row < end; ++n) {
-      const int64_t roi = order[n];
+    for (int64_t n = begin / pooled.height; n * pooled.height < end; ++n) {
+      const int64_t roi = order[n], top = n * pooled.height;
       const int item = roi / pooled.count;
       const auto region = RegionOf(geometry, item, roi % pooled.count);
       const T* image = params.maps.Image(geometry, item, region.level, region.image);
-      for (; row < Min(end, (n + 1) * pooled.height); ++row) {
-        PoolRow(region, geometry.maps[region.level], image, pooled, row % pooled.height, list, sums.data(),
-                params.pooled + pooled.Offset(roi));
-      }
+      const Range mine = {int(Max(begin, top) - top), int(Min(end, top + pooled.height) - top)};
+      PoolRows(region, geometry.maps[region.level], image, pooled, mine, list, sums.data(),
+               params.pooled + pooled.Offset(roi));
     }
   });
 }

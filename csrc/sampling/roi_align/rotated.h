@@ -45,6 +45,10 @@ struct SampleLine {
 // `RotatedRegion{}` is void. Row p and column q count samples, not bins.
 template <typename A>
 struct RotatedRegion {
+  struct Point {
+    A x, y;
+  };
+
   struct Motion {
     bool moves;
     A centre, per_column, per_row;
@@ -66,12 +70,20 @@ struct RotatedRegion {
 
   JO_HOST_DEVICE void Differentiate(Axis axis) { (axis == Axis::kX ? x_motion : y_motion) = {true, 1, 0, 0}; }
 
+  JO_HOST_DEVICE Point Position(int p, int q) const {
+    const A u = across.StepsFromCentre(q) * across.step, v = down.StepsFromCentre(p) * down.step;
+    return {x + (u * direction.cos - v * direction.sin), y + (u * direction.sin + v * direction.cos)};
+  }
+
+  JO_HOST_DEVICE bool IsOnMap(Point at) const {
+    return (at.x >= -1) & (at.x <= map_width) & (at.y >= -1) & (at.y <= map_height);
+  }
+
   JO_HOST_DEVICE BilinearPoint<A> At(int p, int q) const {
+    const Point at = Position(p, q);
+    if (!IsOnMap(at)) return {};
     const A columns = across.StepsFromCentre(q), rows = down.StepsFromCentre(p);
-    const A u = columns * across.step, v = rows * down.step;
-    const A px = x + (u * direction.cos - v * direction.sin), py = y + (u * direction.sin + v * direction.cos);
-    if (!(px >= -1 && px <= map_width && py >= -1 && py <= map_height)) return {};
-    return {true, y_motion.At(py, map_height, share, columns, rows), x_motion.At(px, map_width, 1, columns, rows)};
+    return {true, y_motion.At(at.y, map_height, share, columns, rows), x_motion.At(at.x, map_width, 1, columns, rows)};
   }
 
   // The other samples of a row give these pixels no weight.
