@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 
 from jax_ops.core import compat
+from jax_ops.core.literals import is_literal, on_device
 
 # Kernels count with 32 bits, and leave themselves room to step past the end.
 MAX_COUNT = 2**30
@@ -34,9 +35,11 @@ class Checks:
 
         Integers that would wrap on their way into JAX become floats here.
         """
-        if _is_literal(value) and compat.is_eager():
-            return _on_device(value)
-        return value if isinstance(value, jax.Array) else self._for_jax(name, value, _floats_if_wide)
+        if isinstance(value, jax.Array):
+            return value
+        if is_literal(value) and compat.is_eager():
+            return on_device(value)
+        return self._for_jax(name, value, _floats_if_wide)
 
     def exact(self, name: str, value: Any) -> Any:
         """As `array`, for data that keeps its dtype. Integers that would wrap are refused."""
@@ -87,6 +90,8 @@ class Checks:
 
     def integers(self, name: str, value: Any) -> Any:
         """As `exact`, for integers only."""
+        if isinstance(value, jax.Array) and getattr(value.dtype, "kind", "") == "i":
+            return value
         array = self.exact(name, value)
         if isinstance(array, np.ndarray) and array.size == 0 and isinstance(value, list | tuple):
             return array.astype(np.int32)
@@ -101,7 +106,8 @@ class Checks:
     def operand(self, name: str, value: Any) -> Any:
         """As `exact`, but a Python number stays one, so that it promotes weakly."""
         if type(value) in (bool, int, float, complex):
-            self._unwrapped(name, self._from_host(name, value))
+            if type(value) is int and abs(value) >= 2**31:
+                self._unwrapped(name, self._from_host(name, value))
             return jnp.asarray(value) if compat.jit_is_disabled() else value
         return self.exact(name, value)
 
@@ -227,30 +233,11 @@ class Checks:
         return value
 
 
-def _is_literal(value: Any) -> bool:
-    """Whether it is a Python number or a short tuple of them, such as a threshold or an image's size."""
-    if type(value) is tuple:
-        return len(value) <= 8 and all(type(x) is not tuple and _is_literal(x) for x in value)
-    return type(value) is float or (type(value) is int and abs(value) < 2**31)
-
-
-def _on_device(literal: Any) -> Any:
-    """Copying it to a GPU takes longer than a small op does, so one copy serves all calls outside `jit`."""
-    array = _kept_copy(literal, repr(literal))  # the text tells apart what is equal, such as 0.0 and -0.0
-    return _copy(literal) if array.is_deleted() else array
-
-
-def _copy(literal: Any, *_: str) -> Array:
-    """It has the type that `jit` would give, which is weak only for a float."""
-    return jnp.asarray(literal if type(literal) is float else np.asarray(literal))
-
-
-_kept_copy = compat.cached_by_context(_copy)
-
-
 def is_several(value: Any) -> bool:
     """Whether an argument is a sequence or an array, and not one number."""
-    return type(value) is not int and (isinstance(value, tuple | list | Sequence) or getattr(value, "ndim", 0) > 0)
+    if value is None or type(value) is int:
+        return False
+    return isinstance(value, tuple | list | Sequence) or getattr(value, "ndim", 0) > 0
 
 
 def _would_wrap(array: Any) -> bool:

@@ -50,16 +50,18 @@ def take_valid(x: Any, indices: ArrayLike | Padded, *, fill: Any = 0) -> Any:
             _check.fail(TypeError, "indices", "be integers, or a result with indices", type(given).__name__, hint)
         given = given.indices
     given = _check.integers("indices", given)
-    is_array = x is None or _is_one_array(x)
-    leaves, structure = jax.tree.flatten_with_path(x, is_leaf=lambda part: is_array or _is_one_array(part))
-    fills = [fill] * len(leaves) if is_array or jax.tree_util.all_leaves([fill]) else _fills(structure, fill)
 
-    def taken(path: Any, leaf: Any, fill: Any) -> Array:
-        name = f"x{jax.tree_util.keystr(path)}"
+    def taken(name: str, leaf: Any, fill: Any) -> Array:
         leaf = _check.exact(name, leaf)
         return _take_valid(leaf, given, _as_fill(fill, leaf), name=name)
 
-    return jax.tree.unflatten(structure, [taken(*leaf, fill) for leaf, fill in zip(leaves, fills, strict=True)])
+    if x is None or _is_one_array(x):
+        return taken("x", x, fill)
+    leaves, structure = jax.tree.flatten_with_path(x, is_leaf=_is_one_array)
+    fills = [fill] * len(leaves) if jax.tree_util.all_leaves([fill]) else _fills(structure, fill)
+    pairs = zip(leaves, fills, strict=True)
+    rows = [taken(f"x{jax.tree_util.keystr(path)}", leaf, fill) for (path, leaf), fill in pairs]
+    return jax.tree.unflatten(structure, rows)
 
 
 def _is_one_array(x: Any) -> bool:

@@ -71,7 +71,7 @@ def cast(
     if not isinstance(x, View | Array):
         with jax.enable_x64(True):  # which keeps all 64 bits of data on the host
             x = _check.array("x", x)
-    if jnp.iscomplexobj(x.base if isinstance(x, View) else x) and target.kind not in "bc":
+    if getattr(getattr(x, "dtype", None), "kind", "") == "c" and target.kind not in "bc":
         message = f"cast: converting complex values to {target} discards the imaginary part. To do so, pass x.real."
         warnings.warn(message, np.exceptions.ComplexWarning, stacklevel=2)
     if would_narrow(x):
@@ -83,8 +83,13 @@ def cast(
 def rounding_for(check: Checks, rounding: Any, dtype: np.dtype[Any]) -> str:
     """`None` is the rule of `astype`."""
     if rounding is None:
-        return "nearest_even" if jnp.issubdtype(dtype, jnp.inexact) else "toward_zero"
+        return _usual_rounding(dtype)
     return check.choice("rounding", rounding, ROUNDINGS)
+
+
+@cache
+def _usual_rounding(dtype: np.dtype[Any]) -> str:
+    return "nearest_even" if jnp.issubdtype(dtype, jnp.inexact) else "toward_zero"
 
 
 def key_for(check: Checks, rounding: str, key: Any) -> Any:
@@ -117,7 +122,7 @@ def target_dtype(check: Checks, dtype: Any) -> np.dtype[Any]:
 def would_narrow(x: Any) -> bool:
     """Whether this is 64-bit data, which JAX would round or wrap on the way in."""
     dtype = np.dtype(np.float64) if isinstance(x, float) else x.dtype
-    return bool(jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True) != dtype)
+    return dtype.itemsize >= 8 and bool(jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True) != dtype)
 
 
 @jit(static_argnames=("dtype", "rounding", "saturate"))

@@ -9,6 +9,7 @@ from jax_ops.core import library
 from jax_ops.core.batch_shape import BatchShape
 from jax_ops.core.checks import Checks, as_int32
 from jax_ops.core.limits import MAX_CHANNELS
+from jax_ops.core.literals import remembered
 from jax_ops.sampling.primitives import Geometry, Terms
 from jax_ops.sampling.taps import BYTES
 
@@ -17,6 +18,7 @@ LAYOUTS = ("NHWC", "NCHW")
 _KERNEL = "roi_align_grad_features"  # all region kernels take its dtypes
 
 
+@remembered
 def as_output_size(check: Checks, output_size: Any) -> tuple[int, int]:
     is_pair = isinstance(output_size, tuple | list) or getattr(output_size, "ndim", 0) == 1
     if is_pair and isinstance(output_size, Array):  # under `jit`, indexing it would give traced values

@@ -74,20 +74,21 @@ def as_strided_add(x: ArrayLike, updates: ArrayLike, strides: int | Sequence[int
         Array([1., 2., 2., 1.], dtype=float32)
     """
     check = Checks("as_strided_add")
-    whole = view(check.operand("x", x))
+    x = check.operand("x", x)
     if type(updates) is int and abs(updates) >= 2**31:
-        if jnp.issubdtype(whole.dtype, jnp.integer):
-            updates = check.converted("updates", updates, whole.dtype)
-        elif jnp.issubdtype(whole.dtype, jnp.inexact):
+        dtype = view(x).dtype
+        if jnp.issubdtype(dtype, jnp.integer):
+            updates = check.converted("updates", updates, dtype)
+        elif jnp.issubdtype(dtype, jnp.inexact):
             updates = float(check.concrete("updates", updates))
-    updates = check.operand("updates", updates)
-    places = restrided(check, whole, jnp.shape(updates), strides, offset)
-    return _add(operand(check, "x", places), updates)
+    strides, offset = check.integer_tuple("strides", strides), check.integer("offset", offset, limit=math.inf)
+    return _add(x, check.operand("updates", updates), strides=strides, offset=offset)
 
 
-@jit
-def _add(places: View, updates: Array) -> Array:
+@jit(static_argnames=("strides", "offset"))
+def _add(x: Array, updates: Array, *, strides: Integers, offset: int) -> Array:
     check = Checks("as_strided_add")
+    places = restrided(check, view(x), updates.shape, strides, offset)
     dtype, weak = common_dtype(check, x=places.base, updates=updates)
     _, (base,), (layout,) = flatten(check, places)
     # A weak operand has no say in the result's dtype, so it is not rounded to it before it is added.

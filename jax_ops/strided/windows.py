@@ -6,6 +6,7 @@ from typing import Any
 
 from jax_ops.core.checks import Checks, is_several
 from jax_ops.core.limits import MAX_ELEMENTS
+from jax_ops.core.literals import remembered
 
 Sides = int | Sequence[int]
 Padding = int | Sequence[int | tuple[int, int]]
@@ -14,7 +15,7 @@ Integers = tuple[int, ...]
 
 def axis_count(*arguments: Any) -> int:
     """The number of axes that windows slide along."""
-    return next((len(x) for x in arguments if is_several(x)), 1)
+    return next(map(len, filter(is_several, arguments)), 1)
 
 
 def _for_each_axis(check: Checks, name: str, value: Any, count: int) -> list[Any]:
@@ -25,6 +26,7 @@ def _for_each_axis(check: Checks, name: str, value: Any, count: int) -> list[Any
     return list(value if isinstance(value, Sequence) else check.concrete(name, value))
 
 
+@remembered
 def window_arguments(
     check: Checks, name: str, extent: Any, step: Any, axis: Any, rank: int
 ) -> tuple[Integers, Integers, Integers]:
@@ -45,6 +47,7 @@ def window_arguments(
     return tuple(extents), tuple(steps), axes
 
 
+@remembered
 def padding_argument(check: Checks, padding: Any, count: int) -> tuple[tuple[int, int], ...]:
     """The zeros before and after each axis."""
     pairs = []

@@ -169,3 +169,14 @@ def test_numbers_that_are_equal_or_were_deleted_are_not_mistaken(device):
     assert [np.signbit(jo.take_valid(rows, indices, fill=x))[0] for x in (0.0, -0.0)] == [False, True]
     Checks("test").array("x", 0.25).delete()
     assert jo.take_valid(rows, indices, fill=0.25).tolist() == [0.25]
+
+
+def test_a_remembered_argument_stands_for_no_other():
+    x, sizes = jnp.arange(6), [3]
+    assert jo.unfold(x, 1).shape == (6, 1)
+    for equal in True, 1.0:
+        with pytest.raises(TypeError, match="size must be an integer"):
+            jo.unfold(x, equal)
+    assert jo.unfold(x, sizes).shape == (4, 3)
+    sizes[0] = 2
+    assert jo.unfold(x, sizes).shape == (5, 2)

@@ -15,6 +15,7 @@ from jax_ops.core.batched import leaving_out
 from jax_ops.core.floats import read_in_place
 from jax_ops.core.jit import jit
 from jax_ops.core.limits import MAX_BLOCKS, MAX_CHANNELS, Sizes
+from jax_ops.core.literals import remembered
 from jax_ops.core.plain import for_each_item
 from jax_ops.core.primitive import Op
 from jax_ops.detection.boxes.checks import BoxChecks
@@ -132,6 +133,7 @@ def _assemble_masks(prototypes: Array, coefficients: Array, boxes: Array, *, ima
     return _assemble_op(*operands, image_size=image_size)[0]
 
 
+@remembered
 def _as_image_size(check: BoxChecks, image_size: Any) -> tuple[int, int]:
     sizes = check.integer_tuple("image_size", image_size, minimum=0)
     if len(sizes) != 2:

@@ -119,7 +119,9 @@ def task_aligned_assign(
 
 def _exponent(name: str, value: Any) -> float:
     """It is static because it chooses the arithmetic: the usual ones take only a square root and a few products."""
-    number = value if type(value) is float else _check.concrete(name, value)
+    if type(value) in (int, float) and 0 <= value <= _MAX_EXPONENT:
+        return float(value)
+    number = _check.concrete(name, value)
     if np.ndim(number) != 0 or np.iscomplexobj(number) or not 0 <= number <= _MAX_EXPONENT:
         _check.fail(ValueError, name, f"be a number from 0 to {_MAX_EXPONENT}", value)
     return float(number)

@@ -74,7 +74,14 @@ def deformable_attention(
     )
 
 
+def _is_size(size: Any) -> bool:
+    """Whether it is a slice of an array's shape, which needs none of the slower checks."""
+    return type(size) is tuple and len(size) == 2 and type(size[0]) is type(size[1]) is int and min(size) >= 0
+
+
 def _level_sizes(level_sizes: Any) -> tuple[tuple[int, int], ...]:
+    if type(level_sizes) in (list, tuple) and 1 <= len(level_sizes) <= MAX_LEVELS and all(map(_is_size, level_sizes)):
+        return tuple(level_sizes)
     if any(map(jax.export.is_symbolic_dim, jax.tree.leaves(level_sizes))):
         _check.fail(ValueError, "level_sizes", "be static, not symbolic", level_sizes)
     sizes = _check.concrete("level_sizes", level_sizes)
