@@ -48,6 +48,11 @@ JO_HOST_DEVICE T RoundedExp(T x) {
   return static_cast<T>(Exp(x));
 }
 
+template <typename T>
+JO_HOST_DEVICE T Sigmoid(T x) {
+  return static_cast<T>(1 / (1 + Exp(-x)));
+}
+
 // For x >= 0, or NaN.
 JO_HOST_DEVICE double Log(double x) {
   if (x == 0) return -HUGE_VAL;

@@ -170,7 +170,7 @@ class Head {
       const int64_t given = options.boxes_per_class ? index : number;
       for (int i = 0; i < Shape::kStored; ++i) out[i] = level.boxes[Shape::kStored * given + i];
     }
-    Store(params, row, options.from_logits ? static_cast<T>(1 / (1 + Exp(-score))) : score, label, number);
+    Store(params, row, options.from_logits ? Sigmoid(score) : score, label, number);
   }
 
   template <typename Shape>

@@ -178,7 +178,7 @@ struct Alignment {
 
   // For a positive overlap. The result is finite and not negative.
   JO_HOST_DEVICE T operator()(T score, T overlap) const {
-    score = PositiveNormal(from_logits ? static_cast<T>(1 / (1 + Exp(-score))) : score);
+    score = PositiveNormal(from_logits ? Sigmoid(score) : score);
     if (score == 0) return 0;
     return Min(PositiveNormal(alpha(score) * beta(overlap)), T(sizeof(T) == 4 ? FLT_MAX : DBL_MAX));
   }

@@ -7,6 +7,7 @@
 #include "csrc/common/bits.h"
 #include "csrc/common/launch.cuh"
 #include "csrc/common/pack.cuh"
+#include "csrc/common/warp.cuh"
 #include "csrc/detection/targets/assignment.h"
 
 namespace jo {
@@ -17,16 +18,6 @@ using namespace assignment;
 constexpr int kMaxThreads = 512, kMaxWarps = kMaxThreads / kWarpSize;
 constexpr int kStepLoads = 4;   // jobs that a thread has in flight in a step
 constexpr int kStartLoads = 8;  // likewise, as a warp looks for a worker's cheapest job
-
-template <typename Int>
-__device__ Int WarpMin(Int x) {
-#if __CUDA_ARCH__ >= 800
-  return __reduce_min_sync(kAllLanes, x);
-#else
-  for (int step = kWarpSize / 2; step > 0; step /= 2) x = min(x, __shfl_xor_sync(kAllLanes, x, step));
-  return x;
-#endif
-}
 
 __device__ int WarpSum(int x) {
   for (int step = kWarpSize / 2; step > 0; step /= 2) x += __shfl_xor_sync(kAllLanes, x, step);

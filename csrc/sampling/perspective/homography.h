@@ -141,7 +141,7 @@ class Preimage {
   }
 
   JO_HOST_DEVICE Bins StablePoints(const Box<A>& box) const {
-    Box<A> found = {A(HUGE_VAL), A(HUGE_VAL), A(-HUGE_VAL), A(-HUGE_VAL)};
+    Box<A> found = Box<A>::Nowhere();
     int ahead = 0, behind = 0, outside = 15;
     for (int corner = 0; corner < 4; ++corner) {
       const double x = corner % 2 ? box.x2 + margin_ : box.x1 - margin_;
