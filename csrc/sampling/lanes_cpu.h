@@ -84,15 +84,6 @@ void AddScaled(const T* from, Wide<T> weight, int64_t count, Wide<T>* to) {
 }
 
 template <typename Isa, typename T, typename A, int kCount>
-void WidenAll(Isa isa, const T* from, A (&values)[kCount]) {
-  if constexpr (std::is_same_v<T, Float16>) {
-    WidenBlock(isa, from, values);
-  } else {
-    ForEachLane(kCount, [&](int64_t i) { values[i] = Widen(from[i]); });
-  }
-}
-
-template <typename Isa, typename T, typename A, int kCount>
 void AddWidened(Isa isa, const T* from, A weight, A (&sums)[kCount]) {
   if constexpr (std::is_same_v<T, Float16>) {
     float widened[kCount];
@@ -103,13 +94,30 @@ void AddWidened(Isa isa, const T* from, A weight, A (&sums)[kCount]) {
   }
 }
 
+// Adds the dot product of `kCount` values to `sums`, spread over their lanes.
+template <int kCount, typename Isa, typename T, typename A, int kLanes>
+void AddProducts(Isa isa, const T* a, const T* b, A (&sums)[kLanes]) {
+  if constexpr (std::is_same_v<T, Float16>) {
+    float left[kCount], right[kCount];
+    WidenBlock(isa, a, left), WidenBlock(isa, b, right);
+    AddProducts<kCount>(isa, &left[0], &right[0], sums);
+  } else {
+    ForEachLane(Min(kCount, kLanes), [&](int64_t i) {
+      A dot = Widen(a[i]) * Widen(b[i]);
+#pragma GCC unroll 4
+      for (int k = kLanes; k < kCount; k += kLanes) dot += Widen(a[k + i]) * Widen(b[k + i]);
+      sums[i] += dot;
+    });
+  }
+}
+
 // A fixed order that vectorises. It overwrites the values.
 template <int kCount, typename A>
 A SumByHalves(A* values) {
   if constexpr (kCount == 1) {
     return values[0];
   } else {
-    for (int i = 0; i < kCount / 2; ++i) values[i] += values[i + (kCount + 1) / 2];
+    ForEachLane(kCount / 2, [=](int64_t i) { values[i] += values[i + (kCount + 1) / 2]; });
     return SumByHalves<(kCount + 1) / 2>(values);
   }
 }

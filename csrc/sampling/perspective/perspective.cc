@@ -1,4 +1,4 @@
-// roi_perspective_transform and its gradients on the CPU.
+// roi_perspective_transform and its gradient for the features, on the CPU.
 // Strategy: a task places a run of a quad's points, and then samples them. Channels last, the loop over a point's
 //   channels vectorises; channels first, the loop over a plane's points does.
 // Determinism: one thread sums each output, in a fixed order.
@@ -10,21 +10,6 @@
 
 namespace jo {
 namespace {
-
-// Calls `body(item, quad, bins)` in parallel, on runs that cover all bins.
-template <typename A, typename F>
-void ForEachRun(const CpuThreads& threads, const QuadGeometry<A>& geometry, F body) {
-  const Planes& pooled = geometry.pooled;
-  const int runs = CeilDiv(pooled.pixels(), kPointRun);
-  const double cost = 100 + Min(pooled.pixels(), kPointRun) * (15.0 + pooled.channels);
-  threads.ParallelFor(int64_t{geometry.batch} * pooled.count * runs, cost, [&](int64_t begin, int64_t end) {
-    for (int64_t task = begin; task < end; ++task) {
-      const int first = task % runs * kPointRun;
-      body(task / runs / pooled.count, task / runs % pooled.count,
-           Range{first, first + Min(kPointRun, pooled.pixels() - first)});
-    }
-  });
-}
 
 // Vectorized for the sake of its `fma` calls.
 template <typename A>
@@ -111,53 +96,11 @@ void Perspective(const CpuThreads& threads, const PerspectiveParams<T>& params) 
 }
 
 template <typename T>
-void PerspectiveGradQuads(const CpuThreads& threads, const PerspectiveGradQuadsParams<T>& params) {
-  using A = Wide<T>;
-  const Planes& pooled = params.geometry.pooled;
-  const int64_t step = pooled.pixel_stride(), stride = pooled.channel_stride();
-  const auto along = [&](Axis axis, int item, int quad, Range bins) {
-    QuadSampler<A> sampler = params.geometry.SamplerOf(item, quad);
-    sampler.Differentiate(axis);
-    const T* cotangent = params.pooled[item] + pooled.Offset(quad) + bins.begin * step;
-    A* gradients = params.gradients(axis) + (int64_t{item} * pooled.count + quad) * pooled.pixels() + bins.begin;
-    std::fill_n(gradients, bins.size(), A(0));
-    const PointRun<A> run(sampler, {{0, pooled.height}, {0, pooled.width}}, bins);
-    const Planes& map = params.geometry.maps[0];
-    const T* image = params.maps.Image(params.geometry, item, 0, sampler.image);
-    if (HasPlanes(map)) {
-      return run.ReadPlanes(map, image, [&](int channel, const auto& sums) {
-        A terms[kPointRun];
-        WidenRun(cotangent + channel * stride, step, run.size(), terms);
-#pragma omp simd
-        for (int n = 0; n < run.size(); ++n) gradients[n] += Weigh(sums[n], terms[n]);
-      });
-    }
-    const int64_t depth = pooled.channels;
-    std::vector<T> transposed(stride == 1 ? 0 : bins.size() * depth);
-    if (stride != 1) Transpose(cotangent, stride, depth, bins.size(), transposed.data(), depth);
-    const T* const channels_last = stride == 1 ? cotangent : transposed.data();
-    run.ReadPixels(map, image, [=](int point, int64_t channel, const auto& sums) {
-      constexpr int kSize = sizeof(sums) / sizeof(sums[0]);
-      A terms[kSize];
-      WidenRun(channels_last + point * depth + channel, 1, kSize, terms);
-      for (int i = 0; i < kSize; ++i) terms[i] = Weigh(sums[i], terms[i]);
-      gradients[point] += SumByHalves<kSize>(terms);
-    });
-  };
-  ForEachRun(threads, params.geometry, [&](int item, int quad, Range bins) {
-    for (const Axis axis : {Axis::kX, Axis::kY}) {
-      if (params.gradients(axis)) along(axis, item, quad, bins);
-    }
-  });
-}
-
-template <typename T>
 void PerspectiveGradFeatures(const CpuThreads& threads, const PerspectiveGradFeaturesParams<T>& params) {
   GatherByBands<PointAdder<T>>(threads, params);
 }
 
 JO_INSTANTIATE_FOR_FLOATS(Perspective, const CpuThreads&, PerspectiveParams);
-JO_INSTANTIATE_FOR_FLOATS(PerspectiveGradQuads, const CpuThreads&, PerspectiveGradQuadsParams);
 JO_INSTANTIATE_FOR_FLOATS(PerspectiveGradFeatures, const CpuThreads&, PerspectiveGradFeaturesParams);
 
 }  // namespace jo

@@ -10,6 +10,21 @@ namespace jo {
 
 inline constexpr int kPointRun = 512;
 
+// Calls `body(item, quad, bins)` in parallel, on runs that cover all bins.
+template <typename A, typename F>
+void ForEachRun(const CpuThreads& threads, const QuadGeometry<A>& geometry, F body) {
+  const Planes& pooled = geometry.pooled;
+  const int runs = CeilDiv(pooled.pixels(), kPointRun);
+  const double cost = 100 + Min(pooled.pixels(), kPointRun) * (15.0 + pooled.channels);
+  threads.ParallelFor(int64_t{geometry.batch} * pooled.count * runs, cost, [&](int64_t begin, int64_t end) {
+    for (int64_t task = begin; task < end; ++task) {
+      const int first = task % runs * kPointRun;
+      body(task / runs / pooled.count, task / runs % pooled.count,
+           Range{first, first + Min(kPointRun, pooled.pixels() - first)});
+    }
+  });
+}
+
 // Whether a map is read a plane at a time. Any other has its channels last, or at most one pixel to read.
 inline bool HasPlanes(const Planes& map) {
   return (map.channels_first || map.channels == 1) && map.count > 0 && map.pixels() > 1;
@@ -30,6 +45,8 @@ class PointRun {
   int Row(int n) const { return rows_[n]; }
   int Column(int n) const { return columns_[n]; }
   bool IsSampled(int n) const { return sampled_[n]; }
+  int Pixel(int n, int tap) const { return pixels_[n] + tap / 2 * map_width_ + tap % 2; }
+  A Weight(int n, int tap) const { return weights_[tap][n]; }
 
   // False only if the point gives no weight to these whole rows of pixels.
   bool MayTouch(int n, Range pixels) const {
@@ -42,7 +59,7 @@ class PointRun {
     if (!sampled_[n]) return;
 #pragma GCC unroll 4
     for (int k = 0; k < 4; ++k) {
-      if (weights_[k][n] != 0) use(pixels_[n] + k / 2 * map_width_ + k % 2, weights_[k][n]);
+      if (weights_[k][n] != 0) use(Pixel(n, k), weights_[k][n]);
     }
   }
 

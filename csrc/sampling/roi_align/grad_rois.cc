@@ -80,20 +80,13 @@ class OnePass {
   void AddBin(Isa isa, int p, int q, const T* image, int64_t row_stride, int64_t depth, const T* given,
               A (&totals)[4][kLanes]) const {
     constexpr int kWidth = kSize < kLanes ? kSize : kLanes;
-    A cotangent[kSize];
-    WidenAll(isa, given, cotangent);
     for (const auto* row = rows_.begin(p); row != rows_.end(p); ++row) {
       A weighted[kWidth] = {}, low[kWidth] = {}, high[kWidth] = {};
       for (const auto* column = columns_.begin(q); column != columns_.end(q); ++column) {
-        A values[kSize];
-        WidenAll(isa, image + row->pixel * row_stride + column->pixel * depth, values);
-        const auto across = column->slopes;
-        ForEachLane(kWidth, [&](int64_t i) {
-          A dot = values[i] * cotangent[i];
-#pragma GCC unroll 4
-          for (int k = kWidth; k < kSize; k += kWidth) dot += values[k + i] * cotangent[k + i];
-          weighted[i] += across.weight * dot, low[i] += across.low * dot, high[i] += across.high * dot;
-        });
+        A dots[kWidth] = {};
+        AddProducts<kSize>(isa, image + row->pixel * row_stride + column->pixel * depth, given, dots);
+        AddScaled(dots, column->slopes.weight, kWidth, weighted);
+        AddScaled(dots, column->slopes.low, kWidth, low), AddScaled(dots, column->slopes.high, kWidth, high);
       }
       const auto down = row->slopes;
       ForEachLane(kWidth, [&](int64_t i) {

@@ -294,6 +294,17 @@ def test_nan_features_stay_inside_the_mask(device, rng, x64, layout):
     assert np.isfinite(check_these(rng, quads * 3, features, layout=layout).values).all()
 
 
+@pytest.mark.kernels
+def test_a_channel_of_zeros_hides_its_cotangent_from_the_quads_on_the_cpu(rng):
+    features, cotangent = normal(rng, HEIGHT, WIDTH, 32), normal(rng, 1, *OUTPUT, 32)
+    features[..., 0], quads = 0, f32([STEEP])
+    with jax.default_device(jax.devices("cpu")[0]):
+        _, pull = jax.vjp(lambda quads: jo.roi_perspective_transform(features, quads, OUTPUT).values, quads)
+        expected = jax.device_get(pull(cotangent))
+        cotangent[..., 0] = nan
+        assert_close(pull(cotangent.copy()), expected, 1e-4)
+
+
 @pytest.mark.parametrize(("channels", "layout"), [(3, "NHWC"), (1, "NHWC"), (3, "NCHW")])
 @pytest.mark.parametrize("size", [(1, 1), (1, 2), (3, 1), (3, 4)], ids=str)
 def test_a_point_past_the_last_pixel_reads_only_that_pixel(device, rng, size, channels, layout):

@@ -266,6 +266,16 @@ def test_nan_reaches_only_what_reads_it(device, channels):
     assert np.argwhere(np.isnan(gradient[..., 0])).tolist() == [[1, 1], [1, 2], [2, 1], [2, 2]]
 
 
+@pytest.mark.kernels
+@pytest.mark.parametrize("channels", [1, 32])
+def test_a_flat_channel_hides_its_cotangent_from_the_rois(device, rng, channels):
+    features, cotangent = normal(rng, 8, 8, channels), normal(rng, 1, 2, 2, channels)
+    features[..., 0], rois = 1, f32([[0, 0, 8, 8]])
+    expected = oracle.rois_gradient(features, cotangent, rois, sampling_ratio=1)
+    cotangent[..., 0] = nan
+    assert_close(value_and_gradients(features, rois, cotangent, sampling_ratio=1)[2], expected, 2e-5)
+
+
 def test_tiny_and_empty_regions(device):
     features = np.broadcast_to(f32(range(6))[:, None], (6, 6, 1))  # value = column
     tiny = f32([[2, 2, 2.5, 2.5]])
