@@ -387,7 +387,11 @@ def test_a_training_step_makes_four_passes(rng):
         ({"stride": 0}, ValueError, "each entry of stride must be at least 1"),
         ({"dilation": (1, 2, 3)}, ValueError, "dilation must be one integer or two"),
         ({"padding": "same"}, ValueError, "padding must be one of 'SAME', 'VALID'"),
-        ({"padding": np.array([1, 1, 1, 1])}, ValueError, r"padding must be .* \(height, width\) or"),
+        (
+            {"padding": np.array([1, 1, 1, 1])},
+            ValueError,
+            r"padding must be 'SAME', 'VALID', an integer, \(height, width\) or",
+        ),
         ({"padding": np.array([1.0, 1.0])}, TypeError, "each entry of padding must be an integer"),
         ({"activation": "gelu"}, ValueError, "activation must be 'relu' or None"),
         ({"training": 1}, TypeError, "training must be True or False"),

@@ -1,8 +1,7 @@
 // The gradient of roi_perspective_transform for its points, on the CPU.
 // Strategy: each tap is read once, and its dot product with the point's cotangent serves both axes. That order of
-// summing
-//   does not let a weight of 0 hide a NaN, so a run whose gradient is not finite is sampled again for each axis. So are
-//   maps that do not have a vector of channels side by side.
+//   summing does not let a weight of 0 hide a NaN, so a run whose gradient is not finite is sampled again for each
+//   axis. So are maps that do not have a vector of channels side by side.
 // Determinism: one thread sums each gradient, in a fixed order.
 #include "csrc/common/transpose_cpu.h"
 #include "csrc/sampling/perspective/point_run_cpu.h"
