@@ -9,8 +9,8 @@ from jax_ops.core.rounding import divide, positive_normal, to_bits
 from jax_ops.detection.boxes import plain
 from jax_ops.detection.nms import rank
 
-_STEPS = 16  # between tests of whether any candidate is left, for each of which a GPU waits on the host
-_UNROLL = 4
+_STEPS = 128  # at most, between tests of whether any candidate is left, for each of which a GPU waits on the host
+_UNROLL = 10  # steps for each launch from the host; more would take longer to compile
 
 _State = tuple[Array, Array, Array, Array]  # the next row, the current scores, and the kept scores and indices
 
@@ -56,7 +56,7 @@ def soft_nms(
     scores = unless_dropped(scores if valid is None else jnp.where(jnp.pad(valid, (0, 1)), scores, 0))
     end = lax.while_loop(
         lambda state: (state[0] < max_output) & (state[1] > 0).any(),
-        lambda state: lax.fori_loop(0, _STEPS, step, state, unroll=_UNROLL),
+        lambda state: lax.fori_loop(0, _steps_of_a_round(max_output), step, state, unroll=_UNROLL),
         (jnp.int32(0), scores, jnp.zeros(max_output, dtype), jnp.zeros(max_output, np.int32)),
     )
     kept_scores, indices = end[2:]
@@ -68,6 +68,14 @@ def soft_nms(
         jnp.where(real, indices, -1),
         real.sum(dtype=np.int32),
     ]
+
+
+def _steps_of_a_round(max_output: int) -> int:
+    """The rounds share the steps evenly, so that few run past the last row."""
+    if not isinstance(max_output, int) or max_output == 0:
+        return _UNROLL
+    rounds = -(-max_output // _STEPS)
+    return -(-max_output // rounds)
 
 
 def _better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -118,11 +118,16 @@ def _probiou(a: RotatedBox, b: RotatedBox) -> Array:
     return positive_normal(divide_normal(coefficient, 1 + square_root(1 - coefficient)))
 
 
-def alignment(score: Array, overlap: Array, *, alpha: float, beta: float, from_logits: bool) -> Array:
-    """`score**alpha * overlap**beta`, which is finite, or 0 unless both are positive."""
+def score_factor(score: Array, alpha: float, from_logits: bool) -> Array:
+    """`score**alpha`, or 0 unless the score is positive."""
     score = positive_normal(exp_log.sigmoid(score) if from_logits else score)
-    product = jnp.minimum(positive_normal(_power(score, alpha) * _power(overlap, beta)), jnp.finfo(score.dtype).max)
-    return jnp.where((score > 0) & (overlap > 0), product, 0)
+    return jnp.where(score > 0, _power(score, alpha), 0)
+
+
+def alignment(factor: Array, overlap: Array, beta: float) -> Array:
+    """`factor * overlap**beta`, which is finite, or 0 unless both are positive."""
+    product = jnp.minimum(positive_normal(factor * _power(overlap, beta)), jnp.finfo(factor.dtype).max)
+    return jnp.where(overlap > 0, product, 0)
 
 
 def _power(x: Array, exponent: float) -> Array:

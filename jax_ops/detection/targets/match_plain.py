@@ -4,7 +4,8 @@ One pass finds each ground truth's top IoU, and a second each box's best ground 
 go, so no table of pairs is stored. The second is unrolled, because XLA would store the IoUs for a reduction over them.
 
 An exactly rounded IoU costs about three times as much as one from XLA's own division. So the first pass only estimates
-the tops. In the rare batch where their last bits could decide whether a box is near one, both passes run again.
+the tops, and the second estimates too if nobody reads its IoUs. In the rare batch where the last bits of an estimate
+could decide a status or a match, both passes run again.
 """
 
 from collections.abc import Callable
@@ -83,11 +84,17 @@ def _find_tops(boxes: _Shapes, takes_part: Array, truths: _Shapes, offset: int, 
 
 
 def _meet(
-    boxes: Array, takes_part: Array, truths: Array, is_truth: Array, offset: int, for_tops: Quotient | None
+    boxes: Array,
+    takes_part: Array,
+    truths: Array,
+    is_truth: Array,
+    offset: int,
+    for_tops: Quotient | None,
+    for_pairs: Quotient,
 ) -> tuple[Array, ...]:
-    """Each box's highest IoU, the first ground truth with it (-1 if all are 0), and its least gap to a top."""
+    """Each box's two highest IoUs, the first ground truth with the highest (-1 if 0), and its least gap to a top."""
     count, dtype = truths.shape[0], boxes.dtype
-    found = tuple(jnp.full(boxes.shape[0], x) for x in (dtype.type(0), np.int32(-1), dtype.type(np.inf)))
+    found = tuple(jnp.full(boxes.shape[0], x) for x in (*[dtype.type(0)] * 2, np.int32(-1), dtype.type(np.inf)))
     if count == 0:
         return found
     most = _GROUP if boxes.shape[1] == 4 else 1  # a rotated pair alone has about as much arithmetic
@@ -100,11 +107,12 @@ def _meet(
         tops = _find_tops(shapes, takes_part, jax.tree.map(jnp.ravel, groups), offset, for_tops).reshape(numbers.shape)
 
     def meet_one(found: tuple[Array, ...], truth: tuple[Any, ...]) -> tuple[tuple[Array, ...], None]:
-        (best, nearest, gap), (shape, number, top) = found, truth
-        iou = positive_quotient(*_shared_and_union(shapes, shape, offset))
+        (best, second, nearest, gap), (shape, number, top) = found, truth
+        iou = for_pairs(*_shared_and_union(shapes, shape, offset))
         if top is not None:
             gap = jnp.where(iou > 0, jnp.minimum(gap, top - iou), gap)
-        return (jnp.maximum(best, iou), jnp.where(iou > best, number, nearest), gap), None
+        second = jnp.maximum(second, jnp.minimum(best, iou))
+        return (jnp.maximum(best, iou), second, jnp.where(iou > best, number, nearest), gap), None
 
     return lax.scan(partial(lax.scan, meet_one, unroll=True), found, (groups, numbers, tops))[0]
 
@@ -122,28 +130,40 @@ def _match_image(
     *,
     offset: int,
     for_tops: Quotient | None,
+    for_pairs: Quotient,
 ) -> tuple[list[Array], Array]:
-    """Also returns whether an error in the tops' last bits could change a status."""
+    """Also returns whether an error in the estimates' last bits could change a status or a match."""
     takes_part = jnp.ones(boxes.shape[0], bool) if valid is None else valid
     if margin is not None:
         takes_part &= _is_inside(boxes, image_size, margin, offset)
     is_truth = jnp.ones(truths.shape[0], bool) if truth_valid is None else truth_valid
     if is_crowd is not None:
         is_truth &= ~is_crowd
-    best, nearest, gap = _meet(boxes, takes_part, truths, is_truth, offset, for_tops)
+    best, second, nearest, gap = _meet(boxes, takes_part, truths, is_truth, offset, for_tops, for_pairs)
 
     first_truth = jnp.where(is_truth, lax.iota(np.int32, truths.shape[0]), 2**30).min(initial=2**30)
     is_high, is_low = _compare(jnp.greater_equal, best, positive_iou), _compare(jnp.less, best, negative_iou)
     status = jnp.where(is_high | (gap < _NEAR), POSITIVE, jnp.where(is_low, NEGATIVE, IGNORED))
     status = jnp.where(takes_part, jnp.where(is_truth.any(), status, NEGATIVE), IGNORED)
     matched = jnp.where(status == POSITIVE, jnp.maximum(nearest, first_truth), -1)
-    in_doubt = takes_part & ~is_high & (jnp.abs(gap - _NEAR) <= 4 * jnp.finfo(gap.dtype).eps)
-    return [status, matched, jnp.where(takes_part, best, 0)], in_doubt.any()
+    error = 4 * jnp.finfo(gap.dtype).eps
+    in_doubt = ~is_high & (jnp.abs(gap - _NEAR) <= error)
+    if for_pairs is not positive_quotient:
+        rivals = positive_iou, negative_iou, jnp.where(status == POSITIVE, second, -1)
+        for rival, units in zip(rivals, (1, 1, 2), strict=True):
+            in_doubt |= (best > 0) & (jnp.abs(best - rival) <= units * error * best)
+    return [status, matched, jnp.where(takes_part, best, 0)], (takes_part & in_doubt).any()
 
 
-def match_boxes(*operands: Any, batch_rank: int, keep_best: bool, pixel_offset: bool, **_: Any) -> list[Array]:
-    def run(for_tops: Quotient | None) -> Any:
-        return map_batch(partial(_match_image, offset=int(pixel_offset), for_tops=for_tops), batch_rank, *operands)
+def match_boxes(
+    *operands: Any, batch_rank: int, keep_best: bool, pixel_offset: bool, with_iou: bool = True, **_: Any
+) -> list[Array]:
+    def run(for_tops: Quotient | None, for_pairs: Quotient) -> tuple[list[Array], Array]:
+        match = partial(_match_image, offset=int(pixel_offset), for_tops=for_tops, for_pairs=for_pairs)
+        found, in_doubt = map_batch(match, batch_rank, *operands)
+        return found[: 2 + with_iou], in_doubt
 
-    found, in_doubt = run(_estimated_quotient if keep_best else None)
-    return list(lax.cond(in_doubt.any(), lambda: run(positive_quotient)[0], lambda: found) if keep_best else found)
+    if not keep_best:
+        return run(None, positive_quotient)[0]
+    found, in_doubt = run(_estimated_quotient, positive_quotient if with_iou else _estimated_quotient)
+    return list(lax.cond(in_doubt.any(), lambda: run(positive_quotient, positive_quotient)[0], lambda: found))

@@ -169,7 +169,7 @@ def _box_targets(found: Samples, anchors: Array, gt_boxes: Array, weights: Array
 
 def _plain(*operands: Any, batch_rank: int, num_samples: int, **params: Any) -> Sequence[Array]:
     matching, sampling = operands[: len(MATCH_RANKS)], operands[len(MATCH_RANKS) :]
-    status, matched, _ = match_plain.match_boxes(*matching, batch_rank=batch_rank, **params)
+    status, matched = match_plain.match_boxes(*matching, batch_rank=batch_rank, with_iou=False, **params)
     return sample_plain.sample_matches(
         status, matched, *sampling, batch_rank=batch_rank, summed=(), num_samples=num_samples
     )

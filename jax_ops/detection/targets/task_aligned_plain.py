@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax_ops.core.checks import Checks
 from jax_ops.core.rounding import divide
 from jax_ops.detection.nms import rank
-from jax_ops.detection.targets.alignment import RotatedTargets, UprightTargets, alignment
+from jax_ops.detection.targets.alignment import RotatedTargets, UprightTargets, alignment, score_factor
 
 _check = Checks("task_aligned_assign")
 _CHUNK = 32  # truths at a time
@@ -34,7 +34,7 @@ class _Pairs(NamedTuple):
 class _State(NamedTuple):
     done: Array  # the number of truths
     claims: Array
-    claimant: _Pairs
+    claimant: _Pairs  # which counts only where there is one claim
     nearest: _Pairs
 
 
@@ -51,7 +51,9 @@ def assign(
     final_top_k: int,
     kind: str,
     rotated: bool,
-    **options: Any,
+    alpha: float,
+    beta: float,
+    from_logits: bool,
 ) -> list[Array]:
     (num_points, classes), num_truths, dtype = map(_check.static, scores.shape), gt_boxes.shape[0], points.dtype
     nothing = _Pairs(jnp.full(num_points, -1, np.int32), *[jnp.zeros(num_points, dtype)] * 2)
@@ -64,8 +66,8 @@ def assign(
     real = real if gt_valid is None else real & gt_valid
     count, chunk = real.sum(dtype=np.int32), min(_CHUNK, num_truths)
     order = rank.sort((~real).astype(np.int32))[1]
-    (x, y), by_class = jnp.unstack(points, axis=-1), scores.T
-    indices = jnp.arange(num_points, dtype=np.int32)
+    x, y = jnp.unstack(points, axis=-1)
+    by_class = lax.optimization_barrier(score_factor(scores.T.astype(dtype), alpha, from_logits))
 
     def meet(state: _State) -> _State:
         places = state.done + jnp.arange(chunk, dtype=np.int32)
@@ -73,23 +75,20 @@ def assign(
         some = jax.tree.map(lambda field: rank.take(field, chosen)[:, None], truths)
         inside = (places < count)[:, None] & some.holds(x, y, min_size)
         overlap = jnp.where(inside, some.overlap(predictions, kind), 0)
-        aligned = alignment(rank.take(by_class, rank.take(gt_labels, chosen)).astype(dtype), overlap, **options)
+        aligned = alignment(rank.take(by_class, rank.take(gt_labels, chosen)), overlap, beta)
         overlap, aligned = lax.optimization_barrier((overlap, aligned))  # or each reader would compute them again
 
-        keys = rank.keys_of(aligned)
-        last_key, last = (x[:, -1:] for x in jax.vmap(lambda row: rank.top_k(row, top_k))(keys))
-        claimed = (aligned > 0) & ~rank.comes_after(keys, indices, last_key, last)
+        def pairs_at(row: Array, point: Array) -> _Pairs:
+            return _Pairs(rank.take(chosen, row), *(x.at[row, point].get(mode="clip") for x in (overlap, aligned)))
 
-        def first_by(measure: Array) -> _Pairs:
-            row = lax.argmax(measure, 0, np.int32)
-            measures = (jnp.take_along_axis(x, row[None], 0, mode="clip")[0] for x in (overlap, aligned))
-            return _Pairs(rank.take(chosen, row), *measures)
-
-        claims, nearest = claimed.sum(0, np.int32), first_by(overlap)
+        picks = jax.vmap(lambda row: rank.top_k_of_each([row], top_k, rank.keys_of)[1][0])(aligned)
+        picked = pairs_at(lax.broadcasted_iota(np.int32, picks.shape, 0), picks)
+        claimed = jnp.where(picked.alignment > 0, picks, num_points)
+        nearest = pairs_at(lax.argmax(overlap, 0, np.int32), jnp.arange(num_points, dtype=np.int32))
         return _State(
             state.done + chunk,
-            state.claims + claims,
-            first_by(claimed).where(claims > 0, state.claimant),
+            state.claims.at[claimed].add(1, mode="drop"),
+            jax.tree.map(lambda old, new: old.at[claimed].set(new, mode="drop"), state.claimant, picked),
             nearest.where(nearest.overlap > state.nearest.overlap, state.nearest),
         )
 

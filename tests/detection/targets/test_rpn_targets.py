@@ -10,6 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_ops as jo
+from jax_ops.detection.targets import match_plain
 from tests.detection.targets import oracle
 from tests.inputs import anchor_grid, assert_close, assert_same, f32, ground_truth, normal, spoil
 
@@ -284,3 +285,25 @@ def test_bad_arguments(change, error, message):
     good = {"anchors": np.zeros((5, 4)), "gt_boxes": np.zeros((2, 3, 4)), "image_size": (9, 9), "key": None}
     with pytest.raises(error, match=f"^rpn_target_assign: {message}"):
         jo.rpn_target_assign(**good | change)
+
+
+@pytest.mark.parametrize("error", [-(2.0**-22), 2.0**-22])
+def test_the_plain_form_is_exact_where_division_is_not(device, monkeypatch, error):
+    """A GPU's quotients may be off in their last bits. Here those are whose union is not 10 or 1."""
+    estimate = match_plain._estimated_quotient
+    monkeypatch.setattr(
+        match_plain, "_estimated_quotient", lambda a, b: estimate(a, b) * (1 + ((b != 1) & (b != 10)) * error)
+    )
+    jax.clear_caches()
+    whole, far = [0, 0, 8, 1], [50, 0, 51, 1]
+    scenes = {
+        "at the positive threshold": ([whole, [0, 0, 4, 1], far], [whole, far]),
+        "at the negative threshold": ([whole, [0, 0, 2, 1], far], [whole, far]),
+        "a tie, first misjudged": ([[0, 0, 10, 1], far, far], [[0, 0, 20, 1], [0, 0, 5, 1]]),
+        "a tie, second misjudged": ([[0, 0, 10, 1], far, far], [[0, 0, 5, 1], [0, 0, 20, 1]]),
+    }
+    with jo.options(implementation="xla"):
+        for name, (anchors, truths) in scenes.items():
+            high = 0.5 if "threshold" in name else 0.7
+            check(f32(anchors), f32([truths]), positive_iou=high, negative_iou=0.25, num_samples=6)
+    jax.clear_caches()
