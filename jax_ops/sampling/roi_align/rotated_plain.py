@@ -45,6 +45,12 @@ class _Line(NamedTuple):
         return jnp.maximum(span[0], begin), jnp.minimum(span[1], end)
 
 
+def _repeat(counts: Array, step: Callable[[Array, Any], Any], state: Any) -> Any:
+    """As `fori_loop` up to the largest count. Devices that share the counts exchange only a flag."""
+    start = jnp.int32(0), state
+    return lax.while_loop(lambda loop: (loop[0] < counts).any(), lambda loop: (loop[0] + 1, step(*loop)), start)[1]
+
+
 def place_rotated_rois(
     terms: dict[str, Any], sizes: MapSizes, target: str, output_size: tuple[int, int], ratio: int, aligned: bool
 ) -> Placement:
@@ -110,8 +116,8 @@ def place_rotated_rois(
             columns = across.narrow(across.of_bins, to_x - reach_x, to_x + reach_x, direction.cos)
             begin, end = across.narrow(columns, to_y - reach_y, to_y + reach_y, direction.sin)
             count = jnp.where(p < rows[1], end - begin, 0)
-            return lax.fori_loop(0, count.max(), lambda j, state: visit(*sample(p, begin + j, j < count), state), state)
+            return _repeat(count, lambda j, state: visit(*sample(p, begin + j, j < count), state), state)
 
-        return lax.fori_loop(0, (rows[1] - rows[0]).max(), visit_row, state)
+        return _repeat(rows[1] - rows[0], visit_row, state)
 
     return Placement(level, fold, weight_sets=3 if target in ("x", "y") else 1)
