@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ops.core.rounding import halves, rounded
+from jax_ops.core.rounding import divide_normal, halves, rounded
 from jax_ops.elementwise.float_bits import NEAREST, Format, is_zero
 
 _EXPONENT_OF_ZERO = -10_000  # a product with it is below that of any two other numbers
@@ -32,7 +32,15 @@ def quotient(x: Array, y: Array) -> Array:
     # XLA multiplies by the reciprocal of a constant or broadcast divisor, which rounds twice and may overflow. A
     # divisor that depends on the dividend is neither.
     x = rounded(x)
-    return x / jnp.where(jnp.isnan(x), x, y)
+    return _nearest(x, jnp.where(jnp.isnan(x), x, y))
+
+
+def _nearest(x: Array, y: Array) -> Array:
+    """`x / y`, which on a GPU is otherwise up to two units off in float32's last place."""
+    if x.dtype != np.float32:
+        return x / y
+    found: Array = lax.platform_dependent(x, y, cpu=jnp.divide, default=divide_normal)
+    return found
 
 
 def _complex_quotient(x: Array, y: Array) -> Array:
@@ -42,7 +50,7 @@ def _complex_quotient(x: Array, y: Array) -> Array:
     norm = _sum(*(_Scaled(z.fraction * z.fraction, 2 * z.exponent) for z in (c, d)))
 
     def part(top: _Scaled, dividend: Array) -> Array:
-        fraction = top.fraction / norm.fraction
+        fraction = _nearest(top.fraction, norm.fraction)
         # With an infinite operand, the fraction only says which way the quotient points.
         extreme = fraction * jnp.where(x_infinite, jnp.where(y_infinite, np.nan, np.inf), 0).astype(fraction.dtype)
         found = jnp.where(x_infinite | y_infinite, extreme, _joined(fraction, top.exponent - norm.exponent))

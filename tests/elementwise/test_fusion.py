@@ -58,9 +58,9 @@ def test_a_chain_is_not_regrouped(device, dtype):
     assert_same(fused(run, small, large)(small, large), (small, large, np.zeros_like(small)))
 
 
-def test_a_divisor_is_not_replaced_by_its_reciprocal(rng):
-    """On the CPU, where a quotient is correctly rounded and the reciprocal of 3e38 is flushed."""
-    x, row = jax.device_put((normal(rng, 50, 8) * 1e37, normal(rng, 8) + 9), jax.devices("cpu")[0])
+def test_a_divisor_is_not_replaced_by_its_reciprocal(device, rng):
+    """A quotient is correctly rounded, also where the CPU would flush the reciprocal, as it does that of 3e38."""
+    x, row = normal(rng, 50, 8) * 1e37, normal(rng, 8) + 9
     got = fused(lambda x, row: [jo.divide(x, y) for y in (3.0, 3e38, row)], x, row)(x, row)
     assert_same(got, [np.asarray(x) / f32(y) for y in (3.0, 3e38, row)])
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array
 
-from jax_ops.core.rounding import multiply
+from jax_ops.core.rounding import divide_normal, multiply
 from jax_ops.detection.boxes import rotated_plain
 from jax_ops.detection.boxes.exact import positive_quotient
 
@@ -82,4 +82,4 @@ def _in_order(box: Box, offset: int) -> Box:
 
 
 def _ratio(top: Array, bottom: Array) -> Array:
-    return jnp.where((bottom == 0) & ~jnp.isnan(top), 0, top / bottom)
+    return jnp.where((bottom == 0) & ~jnp.isnan(top), 0, divide_normal(top, bottom))
