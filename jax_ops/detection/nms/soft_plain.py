@@ -1,5 +1,8 @@
 """The plain form of `soft_nms`, for one image. It takes the steps of csrc/detection/nms/soft_nms.h."""
 
+import math
+from collections.abc import Callable
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -54,12 +57,8 @@ def soft_nms(
         )
 
     scores = unless_dropped(scores if valid is None else jnp.where(jnp.pad(valid, (0, 1)), scores, 0))
-    end = lax.while_loop(
-        lambda state: (state[0] < max_output) & (state[1] > 0).any(),
-        lambda state: lax.fori_loop(0, _steps_of_a_round(max_output), step, state, unroll=_UNROLL),
-        (jnp.int32(0), scores, jnp.zeros(max_output, dtype), jnp.zeros(max_output, np.int32)),
-    )
-    kept_scores, indices = end[2:]
+    start = jnp.int32(0), scores, jnp.zeros(max_output, dtype), jnp.zeros(max_output, np.int32)
+    kept_scores, indices = _repeat(step, start, max_output)[2:]
     real = kept_scores > 0
     return [
         rank.take(boxes, jnp.where(real, indices, places[-1])),
@@ -70,12 +69,19 @@ def soft_nms(
     ]
 
 
-def _steps_of_a_round(max_output: int) -> int:
-    """The rounds share the steps evenly, so that few run past the last row."""
-    if not isinstance(max_output, int) or max_output == 0:
-        return _UNROLL
-    rounds = -(-max_output // _STEPS)
-    return -(-max_output // rounds)
+def _repeat(step: Callable[[Array, _State], _State], state: _State, count: int) -> _State:
+    """Takes at least `count` steps, unless no candidate is left."""
+    if not isinstance(count, int):
+        steps = _UNROLL
+    elif count <= _STEPS:
+        return lax.fori_loop(0, count, step, state, unroll=_UNROLL)
+    else:
+        steps = math.ceil(count / math.ceil(count / _STEPS))  # even shares, so that few run past the last row
+    return lax.while_loop(
+        lambda state: (state[0] < count) & (state[1] > 0).any(),
+        lambda state: lax.fori_loop(0, steps, step, state, unroll=_UNROLL),
+        state,
+    )
 
 
 def _better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -1,7 +1,7 @@
 """The matching of csrc/detection/targets/match.h in `jax.numpy`.
 
-One pass finds each ground truth's top IoU, and a second each box's best ground truth. Both compute their IoUs as they
-go, so no table of pairs is stored. The second is unrolled, because XLA would store the IoUs for a reduction over them.
+A loop takes a few ground truths at a time. One pass over the boxes finds the top IoU of each, and a second each box's
+best ground truth. The second is unrolled, because XLA would store the IoUs for a reduction over them.
 
 An exactly rounded IoU costs about three times as much as one from XLA's own division. So the first pass only estimates
 the tops, and the second estimates too if nobody reads its IoUs. In the rare batch where the last bits of an estimate
@@ -52,8 +52,8 @@ def _shared_and_union(a: _Shapes, b: _Shapes, offset: int) -> tuple[Array, Array
 
 
 def _estimated_quotient(a: Array, b: Array) -> Array:
-    """`positive_quotient` to within three units in the last place."""
-    return jnp.where(a / b > 0, a / b, 0)
+    """`a / b` to within three units in the last place."""
+    return a / b
 
 
 def _compare(relation: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
@@ -73,14 +73,22 @@ def _is_inside(boxes: Array, image_size: Array, margin: Array, offset: int) -> A
 
 
 def _find_tops(boxes: _Shapes, takes_part: Array, truths: _Shapes, offset: int, quotient: Quotient) -> Array:
-    """Each ground truth's highest IoU. The division is in the reducer, since XLA would store a table of quotients."""
+    """Each ground truth's highest IoU. An estimate may be NaN, which puts the boxes that read it in doubt."""
+    boxes, truths = lax.optimization_barrier((boxes, truths))  # or XLA would store the overlaps for the second pass
     shared, union = _shared_and_union(boxes, jax.tree.map(lambda x: x[:, None], truths), offset)
     zero, one = union.dtype.type(0), union.dtype.type(1)
 
     def higher(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
         return lax.max(quotient(*a), quotient(*b)), jnp.asarray(one)
 
-    return quotient(*lax.reduce((jnp.where(takes_part, shared, 0), union), (zero, one), higher, (1,)))
+    # On the CPU, XLA stores the quotients unless the reducer divides, which takes twice the divisions.
+    pairs = jnp.where(takes_part, shared, 0), jnp.where(takes_part, union, 1)
+    tops: Array = lax.platform_dependent(
+        *pairs,
+        cpu=lambda *pairs: quotient(*lax.reduce(pairs, (zero, one), higher, (1,))),
+        default=lambda *pairs: quotient(*pairs).max(1, initial=0),
+    )
+    return tops
 
 
 def _meet(
@@ -102,19 +110,21 @@ def _meet(
     padded = jnp.where(in_parts(is_truth, 0, size)[..., None], in_parts(truths, 0, size), jnp.nan)
     shapes, groups = lax.optimization_barrier([_Shapes.of(x, offset) for x in (boxes, padded)])
     numbers = lax.iota(np.int32, padded.shape[0] * size).reshape(padded.shape[:2])
-    tops = None
-    if for_tops is not None:
-        tops = _find_tops(shapes, takes_part, jax.tree.map(jnp.ravel, groups), offset, for_tops).reshape(numbers.shape)
 
     def meet_one(found: tuple[Array, ...], truth: tuple[Any, ...]) -> tuple[tuple[Array, ...], None]:
         (best, second, nearest, gap), (shape, number, top) = found, truth
         iou = for_pairs(*_shared_and_union(shapes, shape, offset))
+        iou = jnp.where(iou > 0, iou, 0)
         if top is not None:
             gap = jnp.where(iou > 0, jnp.minimum(gap, top - iou), gap)
         second = jnp.maximum(second, jnp.minimum(best, iou))
         return (jnp.maximum(best, iou), second, jnp.where(iou > best, number, nearest), gap), None
 
-    return lax.scan(partial(lax.scan, meet_one, unroll=True), found, (groups, numbers, tops))[0]
+    def meet_group(found: tuple[Array, ...], group: tuple[_Shapes, Array]) -> tuple[tuple[Array, ...], None]:
+        tops = for_tops and _find_tops(shapes, takes_part, group[0], offset, for_tops)
+        return lax.scan(meet_one, found, (*group, tops), unroll=True)
+
+    return lax.scan(meet_group, found, (groups, numbers))[0]
 
 
 def _match_image(
@@ -147,7 +157,7 @@ def _match_image(
     status = jnp.where(takes_part, jnp.where(is_truth.any(), status, NEGATIVE), IGNORED)
     matched = jnp.where(status == POSITIVE, jnp.maximum(nearest, first_truth), -1)
     error = 4 * jnp.finfo(gap.dtype).eps
-    in_doubt = ~is_high & (jnp.abs(gap - _NEAR) <= error)
+    in_doubt = ~is_high & ~(jnp.abs(gap - _NEAR) > error)
     if for_pairs is not positive_quotient:
         rivals = positive_iou, negative_iou, jnp.where(status == POSITIVE, second, -1)
         for rival, units in zip(rivals, (1, 1, 2), strict=True):

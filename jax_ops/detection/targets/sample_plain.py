@@ -53,7 +53,8 @@ def _first_distinct(key: Array, sequence: Array, size: Array, count: Array, slot
     def is_short(state: tuple[Array, Array]) -> Array:
         return (state[0] != _NO_RANK).sum(dtype=np.int32) < count
 
-    found, _ = lax.while_loop(is_short, add_round, (jnp.full(slots, _NO_RANK), jnp.uint32(0)))
+    # A GPU waits on the host for each test of a loop, so the first round is outside it.
+    found, _ = lax.while_loop(is_short, add_round, add_round((jnp.full(slots, _NO_RANK), jnp.uint32(0))))
     return lax.sort(jnp.where(lax.iota(np.int32, slots) < count, found, _NO_RANK), is_stable=False)
 
 

@@ -204,10 +204,11 @@ def test_memory_holds_neither_an_iou_matrix_nor_copies_of_the_anchors(device):
         assert jax.jit(run).lower(anchors, gt_boxes).compile().memory_analysis().temp_size_in_bytes < 8 * 100_000 * 16
 
 
-def test_the_plain_forms_memory_does_not_grow_with_the_pairs(device):
-    anchors, gt_boxes = jax.ShapeDtypeStruct((100_000, 4), np.float32), jax.ShapeDtypeStruct((8, 5000, 4), np.float32)
+@pytest.mark.parametrize("rotated", [False, True])
+def test_the_plain_forms_memory_does_not_grow_with_the_pairs(device, rotated):
+    anchors, gt_boxes = (jax.ShapeDtypeStruct((*shape, 4 + rotated), np.float32) for shape in ([100_000], [8, 5000]))
     with jo.options(implementation="xla"):
-        compiled = jax.jit(jo.match_boxes).lower(anchors, gt_boxes).compile()
+        compiled = jax.jit(lambda *boxes: jo.match_boxes(*boxes, rotated=rotated)).lower(anchors, gt_boxes).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 8 * 100_000 * 128
 
 
