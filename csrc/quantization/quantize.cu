@@ -118,14 +118,51 @@ __device__ __noinline__ void StoreAnywhere(uint8_t* to, Pack<uint8_t, kBytes> by
   }
 }
 
+// Short runs at odd addresses would write each sector of memory many times. So a square tile's codes meet in shared
+// memory, and leave it a sector at a time.
+class Stage {
+  static constexpr int kSide = 1 << kTileShift / 2, kPitch = kSide + 8;
+
+ public:
+  static constexpr size_t kBytes = kSide * kPitch;
+
+  __device__ static uint8_t* At(int row, int byte) {
+    extern __shared__ __align__(16) uint8_t stage[];
+    return stage + row * kPitch + byte;
+  }
+
+  // Every thread must call it. `start` is the place of the tile's corner in the copy.
+  __device__ __noinline__ static void Write(const Copy& copy, int64_t start, int rows, int columns) {
+    const int shift = copy.packed, bytes = columns >> shift;
+    __syncthreads();
+    for (int row = WarpNumber(); row < rows; row += kThreads / kWarpSize) {
+      uint8_t* const to = static_cast<uint8_t*>(copy.values) + ((start + int64_t{row} * copy.columns) >> shift);
+      const int first = Lane() - reinterpret_cast<uintptr_t>(to) % kWarpSize;
+#pragma unroll
+      for (int step = 0; step <= kSide; step += kWarpSize) {
+        if (static_cast<unsigned>(first + step) < bytes) __stcg(to + first + step, *At(row, first + step));
+      }
+    }
+    __syncthreads();
+  }
+};
+
+JO_HOST_DEVICE bool HasAlignedRuns(const Copy& copy, int run) {
+  return copy.columns % run == 0 && reinterpret_cast<uintptr_t>(copy.values) % 16 == 0;
+}
+
 // `codes` has a byte for each element.
-template <typename V, int kWords>
-__device__ void StoreCodes(const Copy& copy, bool aligned, int64_t start, int count,
+template <typename V, bool kStaged, int kWords>
+__device__ void StoreCodes(const Copy& copy, bool aligned, Place place, int64_t start, int count,
                            const Pack<uint32_t, kWords>& codes) {
   const auto store = [&](const auto& words, int shift) {
-    const auto bytes = BitCast<Pack<uint8_t, sizeof words>>(words);
     uint8_t* const to = static_cast<uint8_t*>(copy.values) + (start >> shift);
-    aligned ? words.Store(to) : StoreAnywhere(to, bytes, count >> shift);
+    if (aligned) return words.Store(to);
+    if constexpr (kStaged) {
+      *reinterpret_cast<std::decay_t<decltype(words)>*>(Stage::At(place.row, place.column >> shift)) = words;
+    } else {
+      StoreAnywhere(to, BitCast<Pack<uint8_t, sizeof words>>(words), count >> shift);
+    }
   };
   Pack<uint32_t, kWords / 2> pairs;
 #pragma unroll
@@ -169,7 +206,8 @@ __device__ uint32_t Convert(const Params& params, const Tile& tile, const Runs<T
   const uint64_t origin = kRandom ? tile.Origin(params) : 0;
   const float tensor_scale = kMode == Mode::kFake ? tile.TensorScale(params) : 1;
   const int64_t corner = tile.Position(params, 0, 0), start = tile.ItemStart(params) + corner;
-  const bool aligned = copy.columns % kRun == 0 && Pack<uint8_t>::IsAligned(copy.values);
+  const bool aligned = HasAlignedRuns(copy, kRun);
+  constexpr bool kStaged = kMode == Mode::kBothCopies;
 
   // `with_type(body)` calls `body` with a zero of the values' type.
   const auto convert = [&](bool whole, const auto& with_type) {
@@ -200,7 +238,8 @@ __device__ uint32_t Convert(const Params& params, const Tile& tile, const Runs<T
           const uint32_t four = __byte_perm(pair(i), pair(i + 2), 0x5410);
           codes.values[i / 4] = IsSpoiled(scale.multiplier) ? 0 : four;
         }
-        if constexpr (kMode != Mode::kFake) StoreCodes<V>(copy, whole || aligned, start + offset, count, codes);
+        if constexpr (kMode != Mode::kFake)
+          StoreCodes<V, kStaged>(copy, whole || aligned, place, start + offset, count, codes);
 #pragma unroll
         for (int i = 0; kMode == Mode::kFake && i < kRun; ++i) {
           values[i] =
@@ -224,6 +263,7 @@ __device__ uint32_t Convert(const Params& params, const Tile& tile, const Runs<T
     }
   }
   convert(false, [&](auto body) { WithValueType(params.type, body); });
+  if (kStaged && !aligned) Stage::Write(copy, start, tile.rows, tile.columns);
   return amax;
 }
 
@@ -263,7 +303,9 @@ void Quantize(CudaStream stream, const Params& params) {
   const Tiles tiles(params, kTileShift, /*width_shift=*/9);
   const auto nearest = [&](const auto* x) { return KernelFor<false, std::decay_t<decltype(*x)>>(params); };
   const auto kernel = params.key ? KernelFor<true, float>(params) : params.x.whole.Visit(nearest);
-  Launch(stream, {tiles.count(), kThreads}, kernel, params, tiles);
+  const auto aligned = [&](int copy) { return HasAlignedRuns(params.copies[copy], InSquares<false>::kRun); };
+  const bool staged = params.both && !(aligned(0) && aligned(1));
+  Launch(stream, {tiles.count(), kThreads, staged ? Stage::kBytes : 0}, kernel, params, tiles);
 }
 
 }  // namespace quantize
