@@ -3,7 +3,8 @@
 //   the tile after another. A patch is 4 pixels wide, and each of its rows belongs to some lanes, which keep its sums
 //   in registers. The warp lists the bins near the patch, a lane for each, and every row then streams the bins that
 //   touch it. A tile with more regions than one batch searches again for each round of patches.
-//   A warp may defer a crowded patch, one with very many bins, and all the warps then share those.
+//   A crowded patch, one with very many bins, would keep the card waiting for one warp. So the warp only marks it in
+//   the result, and a second launch gives it a whole block.
 // Bound: memory where the maps are mostly untouched, else cache latency.
 // Determinism: bins are assigned in order of region and bin, and workers are summed in a fixed order.
 #pragma once
@@ -19,22 +20,47 @@ namespace jo {
 // In a round, each warp of a block takes one patch. Each tile pays for a search, so a tile has as many rounds as still
 // leaves `tiles_per_processor` tiles. `most` caps the rounds, since the most crowded tile takes longer as it grows.
 struct RoundLimits {
-  int tiles_per_processor, most;  // `most` is up to 8, so that a word has a bit for each patch
+  int tiles_per_processor, most;
 };
 
-// Only with `kShared` are crowded patches deferred. It doubles the code, and pays where regions crowd on a few rows.
-template <typename C, typename Params, int kInFlight, bool kShared>
+template <typename Gather, typename Params>
+__global__ __launch_bounds__(Gather::kThreads, Gather::kBlocksPerProcessor) void MarkedPatchesKernel(
+    const __grid_constant__ Params params, const __grid_constant__ PlanOf<Params> plan, const int patches_of_tile) {
+  __shared__ typename Gather::Shared shared;
+  __shared__ uint32_t marked[Gather::kThreads / kWarpSize];
+  // Crowded patches lie together, so neighbours go to different blocks.
+  const auto number_of = [&](int thread) { return int64_t{thread} * gridDim.x + blockIdx.x; };
+  const auto gather_for = [&](int64_t number) {
+    return Gather(params, plan, Tile(plan, number / patches_of_tile), shared);
+  };
+  const int64_t mine = number_of(threadIdx.x);
+  const bool is_marked = mine < plan.blocks * patches_of_tile && gather_for(mine).IsMarked(mine % patches_of_tile);
+  const uint32_t ballot = __ballot_sync(kAllLanes, is_marked);
+  if (Lane() == 0) marked[WarpNumber()] = ballot;
+  if (!__syncthreads_or(is_marked)) return;
+#pragma unroll 1
+  for (int warp = 0; warp < Gather::kThreads / kWarpSize; ++warp) {
+    for (uint32_t lanes = marked[warp]; lanes; lanes &= lanes - 1) {
+      const int64_t number = number_of(warp * kWarpSize + __ffs(lanes) - 1);
+      gather_for(number).RunTogether(number % patches_of_tile);
+    }
+  }
+}
+
+inline constexpr int kNeverCrowded = INT32_MAX;  // saves the second launch
+
+// A patch is crowded if 32 regions have more than `kCrowd` bins near it, and the maps have their channels last.
+template <typename C, typename Params, int kInFlight, int kCrowd, int kThreads_ = 128>
 class GatherByPatch {
   using T = typename C::Element;
   using A = Wide<T>;
 
  public:
-  static constexpr int kThreads = 128, kBlocksPerProcessor = 4, kChannels = C::kCount;
+  static constexpr int kThreads = kThreads_, kBlocksPerProcessor = 512 / kThreads, kChannels = C::kCount;
 
  private:
   using Search = RegionSearch<Params, kThreads>;
   static constexpr int kWarps = kThreads / kWarpSize, kWidth = 4, kMaxHeight = 4;
-  static constexpr int kCrowd = 256;  // a patch is crowded if 32 regions have more bins than this near it
 
   using RowWeights = PatchWeights<A>;
 
@@ -56,7 +82,6 @@ class GatherByPatch {
   struct Shared {
     typename Search::Shared search;
     List lists[kWarps];
-    uint32_t crowded;  // a bit for each of the tile's patches
   };
 
   static void Launch(CudaStream stream, const Params& params, RoundLimits limits) {
@@ -64,14 +89,22 @@ class GatherByPatch {
     const int channels = params.geometry.channels(), lanes = LanesFor<C>(channels),
               height = HeightFor(kWarpSize / lanes);
     const int64_t patches = CountPixels(params) * CeilDiv(channels, lanes * kChannels) / (height * kWidth);
-    const int64_t enough = int64_t{limits.tiles_per_processor} * DeviceAttribute(cudaDevAttrMultiProcessorCount);
+    const int processors = DeviceAttribute(cudaDevAttrMultiProcessorCount);
+    const int64_t enough = int64_t{limits.tiles_per_processor} * processors;
     const int rounds = Clamp<int64_t>(patches / (kWarps * enough), 1, limits.most);
     const bool channels_first = params.geometry.maps[0].channels_first;
     // In a tall tile, the warps share a crowded line of text. Only narrow pixels need a wider one, to write in runs.
     const int across = channels_first ? kWarps : lanes < 8 ? 2 : 1;
     const TileShape shape = {rounds * kWarps / across * height, across * kWidth, lanes};
-    LaunchTiles<GatherByPatch>(stream, params, PlanTiles<GatherByPatch>(params, shape),
-                               channels_first ? sizeof(Stage) : 0);
+    const PlanOf<Params> plan = PlanTiles<GatherByPatch>(params, shape);
+    LaunchTiles<GatherByPatch>(stream, params, plan, channels_first ? sizeof(Stage) : 0);
+    if constexpr (kCrowd != kNeverCrowded) {
+      if (channels_first) return;
+      using Wider = GatherByPatch<C, Params, kInFlight, kCrowd, sizeof(A) == 4 ? 256 : 128>;  // as shared memory allows
+      const int64_t all = plan.blocks * rounds * kWarps;
+      const Grid grid = {Max(CeilDiv(all, Wider::kThreads), Min<int64_t>(all, 8 * processors - 1)), Wider::kThreads};
+      jo::Launch(stream, grid, MarkedPatchesKernel<Wider, Params>, params, plan, rounds * kWarps);
+    }
   }
 
   __device__ GatherByPatch(const Params& params, const PlanOf<Params>& plan, const Tile& tile, Shared& shared)
@@ -83,10 +116,9 @@ class GatherByPatch {
         height_(HeightFor(plan.lanes.Quotient(kWarpSize))) {}
 
   __device__ void Run() {
-    if (Lane() < kMaxHeight) list_.weights[Lane()][0] = {}, list_.bytes[0] = 0;
+    ClearPadding();
     const Planes& map = params_.geometry.maps[tile_.level];
-    const int most = kShared && !map.channels_first ? kCrowd : INT32_MAX;
-    if (threadIdx.x == 0) shared_.crowded = 0;
+    const int most = map.channels_first ? kNeverCrowded : kCrowd;
 
     Search search(params_, plan_, tile_, shared_.search);
     bool has_all = false;  // one batch holds all the tile's regions
@@ -104,28 +136,28 @@ class GatherByPatch {
       } while (!has_all && !search.done());
       search.Restart();
       if (crowded) {
-        atomicOr(&shared_.crowded, 1u << patch);
+        if (Lane() == 0) *MarkOf(patch) = kMark;
         continue;
       }
       SumWorkers(lanes() * kMaxHeight, sums);
       map.channels_first ? StoreChannelsFirst(top, sums) : StoreChannelsLast(top, left, sums);
     }
-    if constexpr (kShared) {
-      __syncthreads();
-      for (uint32_t patches = shared_.crowded; patches; patches &= patches - 1)
-        RunTogether(__ffs(patches) - 1, has_all ? count : 0);
-    }
   }
 
- private:
-  // The whole block sums one patch. `listed` counts the tile's regions if all are in shared memory, and is otherwise 0.
-  __device__ void RunTogether(int patch, int listed) const {
+  __device__ bool IsMarked(int patch) const {
+    const Planes& map = params_.geometry.maps[tile_.level];
+    return Top(patch) < map.height && Left(patch) < map.width && *MarkOf(patch) == kMark;
+  }
+
+  // The whole block sums one patch.
+  __device__ void RunTogether(int patch) const {
+    ClearPadding();
     const int top = Top(patch), left = Left(patch);
     A sums[kWidth][kChannels] = {};
     Search search(params_, plan_, tile_, shared_.search);
     do {
-      AddRegions<kWarps>(listed ? listed : search.Next({top, top + height_}), top, left, INT32_MAX, sums);
-    } while (!listed && !search.done());
+      AddRegions<kWarps>(search.Next({top, top + height_}), top, left, kNeverCrowded, sums);
+    } while (!search.done());
     SumWorkers(lanes() * kMaxHeight, sums);
 
     // The lists are free now, and carry the sums to the first warp, a pixel at a time.
@@ -145,6 +177,21 @@ class GatherByPatch {
       __syncthreads();
     }
     if (WarpNumber() == 0) StoreChannelsLast(top, left, sums);
+  }
+
+ private:
+  // A NaN, in place of a patch's first value. A sum that happens to have these bits is only computed again.
+  using Mark = Bits<sizeof(T)>;
+  static constexpr Mark kMark = static_cast<Mark>(-1);
+
+  __device__ Mark* MarkOf(int patch) const {
+    const Planes& map = params_.geometry.maps[tile_.level];
+    const int64_t pixel = Top(patch) * map.width + Left(patch);
+    return reinterpret_cast<Mark*>(tile_.Image(params_) + pixel * map.pixel_stride() + channels(0).Channel(0));
+  }
+
+  __device__ void ClearPadding() const {
+    if (Lane() < kMaxHeight) list_.weights[Lane()][0] = {}, list_.bytes[0] = 0;
   }
 
   // A tile's patches are numbered row by row.
@@ -290,10 +337,10 @@ class GatherByPatch {
   const int height_;
 };
 
-template <bool kShared, typename Params, typename T = typename Params::Element>
+template <int kCrowd, typename Params, typename T = typename Params::Element>
 void LaunchPatches(CudaStream stream, const Params& params, RoundLimits limits) {
-  if (!IsPacked(params)) return GatherByPatch<LooseChannels<T>, Params, 2, kShared>::Launch(stream, params, limits);
-  GatherByPatch<PackedChannels<T>, Params, 4, kShared>::Launch(stream, params, limits);
+  if (!IsPacked(params)) return GatherByPatch<LooseChannels<T>, Params, 2, kCrowd>::Launch(stream, params, limits);
+  GatherByPatch<PackedChannels<T>, Params, 4, kCrowd>::Launch(stream, params, limits);
 }
 
 }  // namespace jo

@@ -38,12 +38,12 @@ struct Tile : Window {
   int group, slice;
 
   template <int kMaxLevels>
-  __device__ explicit Tile(const TilePlan<kMaxLevels>& plan) {
+  __device__ Tile(const TilePlan<kMaxLevels>& plan, int block) {
     level = 0;
-    while (kMaxLevels > 1 && static_cast<int>(blockIdx.x) < plan.levels[level].first_block) ++level;
-    group = blockIdx.x - plan.levels[level].first_block;
+    while (kMaxLevels > 1 && block < plan.levels[level].first_block) ++level;
+    group = block - plan.levels[level].first_block;
     slice = plan.slices.Take(group);
-    if (plan.order) group = plan.order[plan.slices.Quotient(blockIdx.x)];
+    if (plan.order) group = plan.order[plan.slices.Quotient(block)];
     columns.begin = plan.levels[level].across.Take(group) * plan.columns, columns.end = columns.begin + plan.columns;
     rows.begin = plan.levels[level].down.Take(group) * plan.rows, rows.end = rows.begin + plan.rows;
     image = plan.images.Take(group);
@@ -160,7 +160,7 @@ __global__ __launch_bounds__(Kernel::kThreads,
                              Kernel::kBlocksPerProcessor) void TileKernel(const __grid_constant__ Params params,
                                                                           const __grid_constant__ PlanOf<Params> plan) {
   __shared__ typename Kernel::Shared shared;
-  Kernel(params, plan, Tile(plan), shared).Run();
+  Kernel(params, plan, Tile(plan, blockIdx.x), shared).Run();
 }
 
 // The pixels of all maps that are written.

@@ -125,7 +125,7 @@ void PerspectiveGradFeatures(CudaStream stream, const PerspectiveGradFeaturesPar
   using ByPoint = GatherByPoint<T>;
   if (params.geometry.channels() <= 8 && CountPixels(params) >= 128 * 128)
     return LaunchTiles<ByPoint>(stream, params, PlanTiles<ByPoint>(params, {ByPoint::kRows, ByPoint::kColumns, 1}));
-  LaunchPatches<true>(stream, params, {8, 4});
+  LaunchPatches</*kCrowd=*/256>(stream, params, {8, 4});
 }
 
 JO_INSTANTIATE_FOR_FLOATS(PerspectiveGradFeatures, CudaStream, PerspectiveGradFeaturesParams);

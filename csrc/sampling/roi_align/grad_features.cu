@@ -51,7 +51,7 @@ void RoiAlignGradFeatures(CudaStream stream, const RoiGradFeaturesParams<T>& par
   // With fewer bins than pixels, most tiles have little to do but be written.
   const int64_t pixels = CountPixels(params);
   if (int64_t{params.geometry.batch} * pooled.count * pooled.pixels() < pixels)
-    return LaunchPatches<false>(stream, params, {32, sizeof(T) == 2 ? 4 : 2});
+    return LaunchPatches<kNeverCrowded>(stream, params, {32, sizeof(T) == 2 ? 4 : 2});
 
   if (!IsPacked(params)) return LaunchByBin<LooseChannels<T>, Loose>(stream, params);
   if (pixels / 16 < 4 * DeviceAttribute(cudaDevAttrMultiProcessorCount))

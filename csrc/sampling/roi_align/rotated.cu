@@ -274,7 +274,7 @@ void RoiAlignGradRois(CudaStream stream, const RotatedGradRoisParams<T>& params)
 
 template <typename T>
 void RoiAlignGradFeatures(CudaStream stream, const RotatedGradFeaturesParams<T>& params) {
-  LaunchPatches<false>(stream, params, {32, 2});
+  LaunchPatches</*kCrowd=*/3072>(stream, params, {32, 2});
 }
 
 JO_INSTANTIATE_FOR_FLOATS(RoiAlign, CudaStream, RotatedRoiParams);

@@ -198,9 +198,21 @@ def test_many_quads_on_one_spot(device, rng, x64, size, channels):
     [("float64", 370, 32, 9), ("float32", 21, 3, 9), ("bfloat16", 21, 64, 70), ("float32", 21, 135, 70)],
 )
 def test_a_crowd_of_points_among_scattered_ones(device, rng, x64, dtype, size, channels, count):
-    """On the GPU, a block's warps share the crowded patches of its tile, and work apart on the rest."""
+    """On the GPU, one launch sums the crowded patches, and another the rest."""
     crowd = np.array([9, size - 9]) + quadrilaterals(rng, count, height=1, width=1, radius=(1, 2), dtype=float)
     quads = np.vstack([crowd, quadrilaterals(rng, 5, height=size, width=size, dtype=float)])
+    features = normal(rng, size, size, channels, dtype=jnp.dtype(dtype))
+    check(rng, features, quads, (8, 20), corners=False, keep_aspect=False)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "channels"), [("float64", 370, 32), ("float32", 22, 3), ("float16", 22, 64), ("float32", 22, 300)]
+)
+def test_crowds_side_by_side(device, rng, x64, dtype, size, channels):
+    """A tile of the GPU's then has several crowded patches, some of which the map's edges cut."""
+    spots = size - np.array([[x, y] for x in (2, 7) for y in range(2, 20, 4)])[:, None, None]
+    crowds = spots + quadrilaterals(rng, len(spots), 4, height=1, width=1, radius=(1, 2), dtype=float)
+    quads = np.vstack([*crowds, quadrilaterals(rng, 5, height=size, width=size, dtype=float)])
     features = normal(rng, size, size, channels, dtype=jnp.dtype(dtype))
     check(rng, features, quads, (8, 20), corners=False, keep_aspect=False)
 

@@ -43,6 +43,7 @@ def paths(rng, chosen):
         {"size": 3, "channels": 8, "count": 1100, "bins": 2, "ratio": 1},
     ]
     settings += [settings[i] | {"rotated": True} for i in (0, 1, 2, 8, 9, 10)]
+    settings.append({"size": 3, "channels": 8, "count": 200, "bins": 7, "ratio": 3, "rotated": True})  # crowded
     for dtype, setting in itertools.product(chosen("float16", "bfloat16", "float32", "float64"), settings):
         yield (dtype, setting), _pool_and_gradients(rng, dtype, **setting)
     for channels, layout in (1, "NHWC"), (135, "NHWC"), (3, "NCHW"):

@@ -69,6 +69,14 @@ def test_many_rois_and_many_bins(device, rng):
     check(rng, features, any_angle(rng, regions(rng, 2, height=7, width=9)), (33, 40), for_rois=False)
 
 
+@pytest.mark.parametrize(("dtype", "channels"), [("float32", 264), ("bfloat16", 35), ("float64", 8)])
+def test_a_crowd_of_small_rois_among_scattered_ones(device, rng, x64, dtype, channels):
+    """On the GPU, one launch sums the crowded patches, and another the rest."""
+    rois = np.vstack([np.tile(f32([5, 4, 6.5, 5.5]), (70, 1)), regions(rng, 6, height=9, width=11)])
+    features = normal(rng, 9, 11, channels, dtype=jnp.dtype(dtype))
+    check(rng, features, any_angle(rng, rois), (7, 7), for_rois=False, sampling_ratio=2)
+
+
 @given(st.integers(0, 2**32))
 def test_the_gradient_for_the_features_is_the_transpose(seed):
     rng = np.random.default_rng(seed)
