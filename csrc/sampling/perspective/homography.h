@@ -114,6 +114,7 @@ class Preimage {
     margin_ = error * Reciprocal(Max(least, enough));
     if (least < enough) unstable_ = {Within(enough - least, down, rows), Within(enough - least, across, columns)};
     if (!(error < A(1e30))) unstable_ = {{0, rows}, {0, columns}};
+    stable_bounds_ = StableBounds(forward);
   }
 
   // From here on it serves only boxes inside this one. Of the points that may land anywhere, most land elsewhere.
@@ -140,6 +141,25 @@ class Preimage {
     return {both(a.rows, b.rows), both(a.columns, b.columns)};
   }
 
+  // Where the unstable points make up a whole side of the grid, the others crowd at the far corner of the quad, and the
+  // horizon passes close by. They lie between their own four corners, each of which rounding may also have moved.
+  JO_HOST_DEVICE Box<A> StableBounds(const Homography<A>& forward) const {
+    const auto others = [](Range some, int count) {
+      return some.begin == 0 ? Range{some.end, count} : Range{0, some.begin};
+    };
+    const A far = HUGE_VAL;
+    const bool of_rows = unstable_.columns.size() == columns_, of_columns = unstable_.rows.size() == rows_;
+    if (of_rows == of_columns) return {-far, -far, far, far};
+    const Range rows = of_rows ? others(unstable_.rows, rows_) : Range{0, rows_};
+    const Range columns = of_columns ? others(unstable_.columns, columns_) : Range{0, columns_};
+    Box<A> bounds = Box<A>::Nowhere();
+    for (int corner = 0; corner < 4; ++corner) {
+      const auto [x, y] = forward(corner / 2 ? rows.end - 1 : rows.begin, corner % 2 ? columns.end - 1 : columns.begin);
+      bounds = jo::Hull(bounds, Box<A>{x - 2 * margin_, y - 2 * margin_, x + 2 * margin_, y + 2 * margin_});
+    }
+    return bounds;
+  }
+
   JO_HOST_DEVICE Bins StablePoints(const Box<A>& box) const {
     Box<A> found = Box<A>::Nowhere();
     int ahead = 0, behind = 0, outside = 15;
@@ -158,6 +178,8 @@ class Preimage {
     if (ahead == 4 || behind == 4) return {Between(found.y1, found.y2, rows_), Between(found.x1, found.x2, columns_)};
     // The box meets the horizon, so its preimage has no bounds. It is most often beyond one of the quad's sides.
     if (outside && sign_is_sure_) return {};
+    const Box<A> shared = Intersect(box, stable_bounds_);
+    if (shared.x1 > shared.x2 || shared.y1 > shared.y2) return {};
     return {{0, rows_}, {0, columns_}};
   }
 
@@ -185,6 +207,7 @@ class Preimage {
 
   double back_[3][3];
   A margin_;
+  Box<A> stable_bounds_;
   Bins unstable_;  // the points where Z is so near 0 that they may land anywhere
   int rows_, columns_;
   bool sign_is_sure_, positive_;  // whether the last row of `back_` is positive on the quad
