@@ -1,12 +1,19 @@
 // The CPU's loops over a pixel's channels, which vectorise at any length.
 #pragma once
 
+#include "csrc/common/planes.h"
 #include "csrc/common/simd.h"
 #include "csrc/common/widen_cpu.h"
 
 namespace jo {
 
 inline constexpr int kLargestBlock = 64;
+inline constexpr int kDotLanes = 16;  // over which a dot product of channels is spread
+
+// Whether both arrays have at least that many channels side by side.
+inline bool HaveChannelVectors(const Planes& a, const Planes& b) {
+  return !a.channels_first && !b.channels_first && a.channels >= kDotLanes;
+}
 
 // Covers the whole multiples of 16 in [0, count) with calls `body(first, size)`, whose sizes are compile-time
 // constants, so that each body becomes a few vector instructions with its sums in registers.

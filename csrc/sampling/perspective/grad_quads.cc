@@ -9,8 +9,6 @@
 namespace jo {
 namespace {
 
-constexpr int kLanes = 16;
-
 // The runs are the same points, differentiated along x and y. Returns whether all gradients are finite.
 template <typename T, typename A = Wide<T>>
 bool AlongBothAxes(const PointRun<A>& x, const PointRun<A>& y, const T* image, const T* cotangent, int64_t depth,
@@ -19,18 +17,18 @@ bool AlongBothAxes(const PointRun<A>& x, const PointRun<A>& y, const T* image, c
   Vectorized([&](auto isa) {
     for (int n = 0; n < x.size(); ++n) {
       Prefetch(cotangent, (n + 8) * depth * sizeof(T), depth * sizeof(T));
-      A along_x[kLanes] = {}, along_y[kLanes] = {};
+      A along_x[kDotLanes] = {}, along_y[kDotLanes] = {};
       for (int tap = 0; tap < 4 && x.IsSampled(n); ++tap) {
         const A across = x.Weight(n, tap), down = y.Weight(n, tap);
         if (across == 0 && down == 0) continue;
-        A dots[kLanes] = {};
+        A dots[kDotLanes] = {};
         const T* const pixel = image + x.Pixel(n, tap) * depth;
         ForEachBlock(depth, [&](int64_t first, auto size) {
           AddProducts<size>(isa, pixel + first, cotangent + n * depth + first, dots);
         });
-        AddScaled(dots, across, kLanes, along_x), AddScaled(dots, down, kLanes, along_y);
+        AddScaled(dots, across, kDotLanes, along_x), AddScaled(dots, down, kDotLanes, along_y);
       }
-      for_x[n] = SumByHalves<kLanes>(along_x), for_y[n] = SumByHalves<kLanes>(along_y);
+      for_x[n] = SumByHalves<kDotLanes>(along_x), for_y[n] = SumByHalves<kDotLanes>(along_y);
       finite &= std::isfinite(for_x[n] + for_y[n]);
     }
   });
@@ -69,8 +67,7 @@ template <typename T>
 void PerspectiveGradQuads(const CpuThreads& threads, const PerspectiveGradQuadsParams<T>& params) {
   using A = Wide<T>;
   const Planes &pooled = params.geometry.pooled, &map = params.geometry.maps[0];
-  const bool side_by_side = !map.channels_first && !pooled.channels_first && pooled.channels >= kLanes;
-  const bool in_one_pass = side_by_side && params.gradients(Axis::kX) && params.gradients(Axis::kY);
+  const bool in_one_pass = HaveChannelVectors(pooled, map) && params.gradients(Axis::kX) && params.gradients(Axis::kY);
   ForEachRun(threads, params.geometry, [&](int item, int quad, Range bins) {
     const QuadSampler<A> sampler = params.geometry.SamplerOf(item, quad);
     const T* const image = params.maps.Image(params.geometry, item, 0, sampler.image);

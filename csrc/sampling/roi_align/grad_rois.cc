@@ -11,36 +11,9 @@
 namespace jo {
 namespace {
 
-constexpr int kLanes = 16;
-
 // A number for the low and the high edge along x, and then along y.
 template <typename A>
 using Edges = std::array<A, 4>;
-
-template <typename A>
-class SlopeTable {
- public:
-  struct Entry {
-    int pixel;
-    typename RoiAxis<A>::Slopes slopes;
-  };
-
-  JO_OUT_OF_LINE void Build(const RoiAxis<A>& axis, int bins) {
-    entries_.clear();
-    starts_.assign(1, 0);
-    for (int bin = 0; bin < bins; ++bin) {
-      axis.ForEachSlope(bin, [&](int pixel, const auto& slopes) { entries_.push_back({pixel, slopes}); });
-      starts_.push_back(entries_.size());
-    }
-  }
-
-  const Entry* begin(int bin) const { return entries_.data() + starts_[bin]; }
-  const Entry* end(int bin) const { return begin(bin + 1); }
-
- private:
-  std::vector<Entry> entries_;
-  std::vector<size_t> starts_;
-};
 
 template <typename T>
 class OnePass {
@@ -48,16 +21,14 @@ class OnePass {
 
  public:
   static bool Serves(const RoiGeometry<A>& geometry) {
-    const Planes& pooled = geometry.pooled;
-    const bool side_by_side = !pooled.channels_first && !geometry.maps[0].channels_first && pooled.channels >= kLanes;
-    return side_by_side && !geometry.x_tangent && !geometry.y_tangent;
+    return HaveChannelVectors(geometry.pooled, geometry.maps[0]) && !geometry.x_tangent && !geometry.y_tangent;
   }
 
   Edges<A> Run(const RoiGeometry<A>& geometry, const RoiRegion<A>& region, const T* image, const T* cotangent) {
     const Planes& pooled = geometry.pooled;
-    rows_.Build(region.y, pooled.height), columns_.Build(region.x, pooled.width);
+    rows_.Build(region.y, {0, pooled.height}), columns_.Build(region.x, {0, pooled.width});
     const int64_t depth = pooled.channels, row_stride = geometry.maps[region.level].width * depth;
-    alignas(64) A totals[4][kLanes] = {};
+    alignas(64) A totals[4][kDotLanes] = {};
     Vectorized([&](auto isa) {
       for (int bin = 0; bin < pooled.pixels(); ++bin) {
         const T* const given = cotangent + bin * depth;
@@ -70,7 +41,7 @@ class OnePass {
     });
     Edges<A> edges;
     for (int edge = 0; edge < 4; ++edge)
-      edges[edge] = SumByHalves<kLanes>(totals[edge]) * ScaleOfLevel<A>(region.level);
+      edges[edge] = SumByHalves<kDotLanes>(totals[edge]) * ScaleOfLevel<A>(region.level);
     return edges;
   }
 
@@ -78,17 +49,17 @@ class OnePass {
   // `kSize` of the channels. The sums stay spread over lanes until the roi is done.
   template <int kSize, typename Isa>
   void AddBin(Isa isa, int p, int q, const T* image, int64_t row_stride, int64_t depth, const T* given,
-              A (&totals)[4][kLanes]) const {
-    constexpr int kWidth = kSize < kLanes ? kSize : kLanes;
-    for (const auto* row = rows_.begin(p); row != rows_.end(p); ++row) {
+              A (&totals)[4][kDotLanes]) const {
+    constexpr int kWidth = kSize < kDotLanes ? kSize : kDotLanes;
+    for (const auto& row : rows_[p]) {
       A weighted[kWidth] = {}, low[kWidth] = {}, high[kWidth] = {};
-      for (const auto* column = columns_.begin(q); column != columns_.end(q); ++column) {
+      for (const auto& column : columns_[q]) {
         A dots[kWidth] = {};
-        AddProducts<kSize>(isa, image + row->pixel * row_stride + column->pixel * depth, given, dots);
-        AddScaled(dots, column->slopes.weight, kWidth, weighted);
-        AddScaled(dots, column->slopes.low, kWidth, low), AddScaled(dots, column->slopes.high, kWidth, high);
+        AddProducts<kSize>(isa, image + row.pixel * row_stride + column.pixel * depth, given, dots);
+        AddScaled(dots, column.weight.weight, kWidth, weighted);
+        AddScaled(dots, column.weight.low, kWidth, low), AddScaled(dots, column.weight.high, kWidth, high);
       }
-      const auto down = row->slopes;
+      const auto down = row.weight;
       ForEachLane(kWidth, [&](int64_t i) {
         totals[0][i] += down.weight * low[i], totals[1][i] += down.weight * high[i];
         totals[2][i] += down.low * weighted[i], totals[3][i] += down.high * weighted[i];
@@ -96,7 +67,7 @@ class OnePass {
     }
   }
 
-  SlopeTable<A> rows_, columns_;
+  TapTable<A, typename RoiAxis<A>::Slopes> rows_, columns_;
 };
 
 template <typename T, typename A = Wide<T>>

@@ -8,13 +8,13 @@
 
 namespace jo {
 
-// The taps of some bins of one axis.
-template <typename A>
+// The taps of some bins of one axis. With `RoiAxis<A>::Slopes` for `Weight`, they also have their derivatives.
+template <typename A, typename Weight = A>
 class TapTable {
  public:
   struct Tap {
     int pixel;
-    A weight;
+    Weight weight;
   };
   struct Taps {
     const Tap *first, *last;
@@ -27,7 +27,12 @@ class TapTable {
     taps_.clear();
     starts_.assign(1, 0);
     for (int bin = bins.begin; bin < bins.end; ++bin) {
-      axis.ForEachTap(bin, [&](int pixel, A weight) { taps_.push_back({pixel, weight}); });
+      const auto add = [&](int pixel, const Weight& weight) { taps_.push_back({pixel, weight}); };
+      if constexpr (std::is_same_v<Weight, A>) {
+        axis.ForEachTap(bin, add);
+      } else {
+        axis.ForEachSlope(bin, add);
+      }
       starts_.push_back(taps_.size());
     }
   }
