@@ -67,6 +67,7 @@ def test_calls_at_one_time_have_handles_of_their_own(gpu, cuda_library):
     assert set(first) <= set(second)
 
 
+@pytest.mark.kernels
 @pytest.mark.parametrize("options", [{}, GRAPHED], ids=["direct", "graphed"])
 def test_eight_threads_multiply_at_once(rng, product, options):
     """Long sums of few results, for which cuBLAS uses its workspace."""
