@@ -38,7 +38,7 @@ class Checks:
         if isinstance(value, jax.Array):
             return value
         if is_literal(value) and compat.is_eager():
-            return on_device(value)
+            return on_device(value, weak=type(value) is float)  # as `jit` would type it
         return self._for_jax(name, value, _floats_if_wide)
 
     def exact(self, name: str, value: Any) -> Any:

@@ -38,29 +38,30 @@ def remembered(parse: _Parse) -> _Parse:
 
 
 def _is_constant(value: Any) -> bool:
-    return all(map(_is_constant, value)) if type(value) is tuple else value is None or type(value) in (int, str, bool)
+    if type(value) is tuple:
+        return all(map(_is_constant, value))
+    return value is None or type(value) in (int, float, str, bool)
 
 
 def is_literal(value: Any) -> bool:
     """Whether it is a Python number or a short tuple of them, such as a threshold or an image's size."""
     if type(value) is tuple:
-        return len(value) <= 8 and all(map(_is_number, value))
-    return _is_number(value)
+        return len(value) <= 8 and all(map(is_number, value))
+    return is_number(value)
 
 
-def _is_number(value: Any) -> bool:
+def is_number(value: Any) -> bool:
     return type(value) is float or (type(value) is int and abs(value) < 2**31)
 
 
-def on_device(literal: Any) -> Any:
+def on_device(literal: Any, *, weak: bool) -> Any:
     """Copying it to a GPU takes longer than a small op does, so one copy serves all calls outside `jit`."""
-    array = _kept_copy(literal, repr(literal))  # the text tells apart what is equal, such as 0.0 and -0.0
-    return _copy(literal) if array.is_deleted() else array
+    array = _kept_copy(literal, weak, repr(literal))  # the text tells apart what is equal, such as 0.0 and -0.0
+    return _copy(literal, weak) if array.is_deleted() else array
 
 
-def _copy(literal: Any, *_: str) -> Array:
-    """It has the type that `jit` would give, which is weak only for a float."""
-    return jnp.asarray(literal if type(literal) is float else np.asarray(literal))
+def _copy(literal: Any, weak: bool, *_: str) -> Array:
+    return jnp.asarray(literal if weak else np.asarray(literal))
 
 
 _kept_copy = compat.cached_by_context(_copy)

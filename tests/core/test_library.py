@@ -156,7 +156,7 @@ def test_a_call_outside_jit_copies_its_numbers_to_the_device_once(device):
     boxes, scores = jnp.array([[0.0, 0, 4, 4], [0, 0, 4, 3]]), jnp.array([2.0, 1])
 
     def call():
-        return jo.nms(jo.clip_boxes(boxes, (4, 4)), scores, 0.5).count
+        return jo.nms(jo.clip_boxes(boxes, (4, 4)), jo.add(jo.multiply(scores, 2), 0.5), 0.5).count
 
     call()
     with jax.transfer_guard_host_to_device("disallow_explicit"):

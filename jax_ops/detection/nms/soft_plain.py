@@ -74,7 +74,8 @@ def _repeat(step: Callable[[Array, _State], _State], state: _State, count: int) 
     if not isinstance(count, int):
         steps = _UNROLL
     elif count <= _STEPS:
-        return lax.fori_loop(0, count, step, state, unroll=_UNROLL)
+        state = lax.fori_loop(0, count, step, state, unroll=_UNROLL)
+        return state
     else:
         steps = math.ceil(count / math.ceil(count / _STEPS))  # even shares, so that few run past the last row
     return lax.while_loop(

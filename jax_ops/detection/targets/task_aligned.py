@@ -10,9 +10,10 @@ from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike
 
 from jax_ops.core.batch_shape import BatchShape
-from jax_ops.core.checks import MAX_COUNT, as_int32
+from jax_ops.core.checks import MAX_COUNT, Checks, as_int32
 from jax_ops.core.floats import read_in_place_as_float32
 from jax_ops.core.jit import jit
+from jax_ops.core.literals import remembered
 from jax_ops.core.plain import for_each_item
 from jax_ops.core.primitive import Op
 from jax_ops.core.result_methods import Table
@@ -109,21 +110,20 @@ def task_aligned_assign(
         _check.optional("gt_valid", gt_valid),
         top_k=min(_check.static(_check.integer("top_k", top_k, minimum=0, limit=np.inf)), MAX_COUNT),
         final_top_k=-1 if final_top_k is None else min(final_top_k, MAX_COUNT),
-        alpha=_exponent("alpha", alpha),
-        beta=_exponent("beta", beta),
+        alpha=_exponent(_check, "alpha", alpha),
+        beta=_exponent(_check, "beta", beta),
         kind=check_kind(_check, usual_kind if kind is None else kind, rotated, _KINDS),
         from_logits=_check.flag("from_logits", from_logits),
         rotated=rotated,
     )
 
 
-def _exponent(name: str, value: Any) -> float:
+@remembered
+def _exponent(check: Checks, name: str, value: Any) -> float:
     """It is static because it chooses the arithmetic: the usual ones take only a square root and a few products."""
-    if type(value) in (int, float) and 0 <= value <= _MAX_EXPONENT:
-        return float(value)
-    number = _check.concrete(name, value)
+    number = check.concrete(name, value)
     if np.ndim(number) != 0 or np.iscomplexobj(number) or not 0 <= number <= _MAX_EXPONENT:
-        _check.fail(ValueError, name, f"be a number from 0 to {_MAX_EXPONENT}", value)
+        check.fail(ValueError, name, f"be a number from 0 to {_MAX_EXPONENT}", value)
     return float(number)
 
 

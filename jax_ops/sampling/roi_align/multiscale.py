@@ -10,7 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jax_ops.core.checks import Checks
 from jax_ops.core.jit import jit
+from jax_ops.core.literals import remembered
 from jax_ops.detection.boxes.checks import BoxChecks
 from jax_ops.sampling.roi_align.geometry import MAX_PYRAMID_LEVELS, RoiGeometry
 
@@ -66,7 +68,7 @@ def multiscale_roi_align(
         _check.fail(ValueError, "features", f"have from 1 to {MAX_PYRAMID_LEVELS} levels", len(features))
     if isinstance(canonical_size, int | float) and not canonical_size > 0:
         _check.fail(ValueError, "canonical_size", "be positive", canonical_size)
-    scale = _first_scale(spatial_scales, len(features))
+    scale = _first_scale(_check, spatial_scales, len(features))
     second_level = math.floor(0.5 - math.log2(scale)) + 1
     steps = second_level - _check.integer("canonical_level", canonical_level, minimum=-32, limit=32)
     return _multiscale_roi_align(
@@ -80,16 +82,17 @@ def multiscale_roi_align(
     )
 
 
-def _first_scale(spatial_scales: Any, levels: int) -> float:
-    scales = _check.concrete("spatial_scales", spatial_scales)
-    _check.float_dtype(spatial_scales=scales)
+@remembered
+def _first_scale(check: Checks, spatial_scales: Any, levels: int) -> float:
+    scales = check.concrete("spatial_scales", spatial_scales)
+    check.float_dtype(spatial_scales=scales)
     if scales.shape != (levels,):
-        _check.fail(ValueError, "spatial_scales", f"have one number for each of the {levels} levels", spatial_scales)
+        check.fail(ValueError, "spatial_scales", f"have one number for each of the {levels} levels", spatial_scales)
     first = float(scales[0])
     halves = all(math.isclose(x, first / 2**i, rel_tol=1e-7) for i, x in enumerate(scales))
     if not (2**-30 <= first <= 2**30 and halves):
         expected = "be positive, and each half the one before"
-        _check.fail(ValueError, "spatial_scales", expected, spatial_scales, "A level's scale is 1 / its stride.")
+        check.fail(ValueError, "spatial_scales", expected, spatial_scales, "A level's scale is 1 / its stride.")
     return first
 
 
