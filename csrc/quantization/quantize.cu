@@ -121,7 +121,7 @@ __device__ __noinline__ void StoreAnywhere(uint8_t* to, Pack<uint8_t, kBytes> by
 // Short runs at odd addresses would write each sector of memory many times. So a square tile's codes meet in shared
 // memory, and leave it a sector at a time.
 class Stage {
-  static constexpr int kSide = 1 << kTileShift / 2, kPitch = kSide + 8;
+  static constexpr int kSide = 1 << kSquareShift, kPitch = kSide + 8;
 
  public:
   static constexpr size_t kBytes = kSide * kPitch;
@@ -148,7 +148,7 @@ class Stage {
 };
 
 JO_HOST_DEVICE bool HasAlignedRuns(const Copy& copy, int run) {
-  return copy.columns % run == 0 && reinterpret_cast<uintptr_t>(copy.values) % 16 == 0;
+  return copy.columns % run == 0 && Pack<uint8_t>::IsAligned(copy.values);
 }
 
 // `codes` has a byte for each element.
