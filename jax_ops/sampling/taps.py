@@ -62,6 +62,12 @@ def walk_table(table: Taps, step: int) -> Walk:
     return walk
 
 
+def repeat_up_to(ends: Array, body: Callable[[Array, Any], Any], state: Any, step: int = 1) -> Any:
+    """As `fori_loop` from 0 to the largest of `ends`. Devices that share those exchange only a flag."""
+    start = jnp.int32(0), state
+    return lax.while_loop(lambda loop: (loop[0] < ends).any(), lambda loop: (loop[0] + step, body(*loop)), start)[1]
+
+
 def bilinear(x: Array, counts: Array, size: Array, share: ArrayLike, rate: Array | None) -> tuple[Array, Array, Array]:
     """The pixel at or before each point, and the weights on it and the next, as in csrc/sampling/bilinear.h.
 

@@ -20,6 +20,7 @@ from jax_ops.sampling.taps import (
     has_image,
     is_usable,
     of_level,
+    repeat_up_to,
     walk_table,
 )
 
@@ -105,13 +106,12 @@ class _Axis:
         first, last = self._span()
 
         def walk(visit: Callable[[Taps, Any], Any], state: Any) -> Any:
-            def step(passed: Array, state: Any) -> tuple[Array, Any]:
+            def step(passed: Array, state: Any) -> Any:
                 pixels = first + passed + jnp.arange(_STEP, dtype=jnp.int32)
                 taps = finished(jnp.clip(last, 0, pixels), self._weights_of_run(pixels))
-                return passed + _STEP, visit(taps, state)
+                return visit(taps, state)
 
-            start = jnp.int32(0), state
-            return lax.while_loop(lambda loop: (first + loop[0] <= last).any(), lambda loop: step(*loop), start)[1]
+            return repeat_up_to(last - first + 1, step, state, _STEP)
 
         return walk
 

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax_ops.core.rounding import divide, multiply
 from jax_ops.core.sin_cos import Direction, wrap_angle
 from jax_ops.sampling.roi_align.plain import choose_levels
-from jax_ops.sampling.taps import MapSizes, Placement, Taps, bilinear, has_image, is_usable, of_level
+from jax_ops.sampling.taps import MapSizes, Placement, Taps, bilinear, has_image, is_usable, of_level, repeat_up_to
 
 _UNROLLED = 2  # up to this sampling ratio, XLA reads all of a bin's samples in one pass
 
@@ -43,12 +43,6 @@ class _Line(NamedTuple):
         a, b = (jnp.clip(x / pitch + (self.total - 1) / 2, -1, self.total) for x in (low, high))
         begin, end = jnp.ceil(jnp.minimum(a, b)).astype(jnp.int32), jnp.floor(jnp.maximum(a, b)).astype(jnp.int32) + 1
         return jnp.maximum(span[0], begin), jnp.minimum(span[1], end)
-
-
-def _repeat(counts: Array, step: Callable[[Array, Any], Any], state: Any) -> Any:
-    """As `fori_loop` up to the largest count. Devices that share the counts exchange only a flag."""
-    start = jnp.int32(0), state
-    return lax.while_loop(lambda loop: (loop[0] < counts).any(), lambda loop: (loop[0] + 1, step(*loop)), start)[1]
 
 
 def place_rotated_rois(
@@ -116,8 +110,8 @@ def place_rotated_rois(
             columns = across.narrow(across.of_bins, to_x - reach_x, to_x + reach_x, direction.cos)
             begin, end = across.narrow(columns, to_y - reach_y, to_y + reach_y, direction.sin)
             count = jnp.where(p < rows[1], end - begin, 0)
-            return _repeat(count, lambda j, state: visit(*sample(p, begin + j, j < count), state), state)
+            return repeat_up_to(count, lambda j, state: visit(*sample(p, begin + j, j < count), state), state)
 
-        return _repeat(rows[1] - rows[0], visit_row, state)
+        return repeat_up_to(rows[1] - rows[0], visit_row, state)
 
     return Placement(level, fold, weight_sets=3 if target in ("x", "y") else 1)
