@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from jax_ops.core import compat
-from jax_ops.core.literals import is_literal, on_device
+from jax_ops.core.literals import is_literal, is_number, on_device
 
 # Kernels count with 32 bits, and leave themselves room to step past the end.
 MAX_COUNT = 2**30
@@ -104,7 +104,9 @@ class Checks:
         return None if value is None else self.integers(name, value)
 
     def operand(self, name: str, value: Any) -> Any:
-        """As `exact`, but a Python number stays one, so that it promotes weakly."""
+        """As `exact`, but a Python number keeps promoting weakly."""
+        if is_number(value) and compat.is_eager():
+            return on_device(value, weak=True)
         if type(value) in (bool, int, float, complex):
             if type(value) is int and abs(value) >= 2**31:
                 self._unwrapped(name, self._from_host(name, value))

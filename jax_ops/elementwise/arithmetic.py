@@ -14,7 +14,6 @@ from jax.typing import ArrayLike
 from jax_ops.core import compat
 from jax_ops.core.checks import Checks
 from jax_ops.core.jit import jit
-from jax_ops.core.literals import is_number, on_device
 from jax_ops.elementwise.arithmetic_primitives import apply
 from jax_ops.elementwise.cast import convert
 from jax_ops.elementwise.promotion import common_dtype, operand_dtype
@@ -80,11 +79,7 @@ def divide(x: ArrayLike | View, y: ArrayLike | View) -> Array:
 def _binary(operation: str, x: ArrayLike | View, y: ArrayLike | View) -> Array:
     check = Checks(operation)
     x, y = _float_if_large(check, x, "y", y), _float_if_large(check, y, "x", x)
-    return _jitted(_for_jit(check, "x", x), _for_jit(check, "y", y), operation=operation)
-
-
-def _for_jit(check: Checks, name: str, x: Any) -> Any:
-    return on_device(x, weak=True) if is_number(x) and compat.is_eager() else operand(check, name, x)
+    return _jitted(operand(check, "x", x), operand(check, "y", y), operation=operation)
 
 
 def _float_if_large(check: Checks, number: Any, other_name: str, other: Any) -> Any:
