@@ -28,6 +28,9 @@ __host__ __device__ constexpr int ResidentBlocks(int threads, int wanted) {
 __device__ inline int Lane() { return threadIdx.x % kWarpSize; }
 __device__ inline int WarpNumber() { return threadIdx.x / kWarpSize; }  // in its block
 
+// How many of some lanes come before this one.
+__device__ inline int LanesBelow(uint32_t lanes) { return __popc(lanes & ((1u << Lane()) - 1)); }
+
 struct CudaError : std::runtime_error {
   CudaError(cudaError_t code, const std::string& message) : std::runtime_error(message), code(code) {}
   cudaError_t code;

@@ -13,6 +13,7 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kMaxRows = 512;
 constexpr int kRowsPerThread = 32;
+constexpr int kCrowded = 26;  // so many of a warp's rotated pairs are measured sooner where they are than in a queue
 
 struct Tiling {
   Divisor columns, across, down;
@@ -72,12 +73,18 @@ __global__ __launch_bounds__(kThreads) void RotatedIouKernel(const __grid_consta
   const RotatedBox<T> column = column_boxes[Min(j, columns - 1)];
   T* out = params.result + (int64_t{item} * params.num_a + first_row) * params.num_b + first_column;
   uint16_t* queue = queues[WarpNumber()];
+  const bool over_first = params.kind == IouKind::kIoa;
   for (int first = 0, queued = 0; first < rows || queued > 0; first += step) {
     const int i = first + own_row;
     const bool present = !idle && i < rows, near = present && row_boxes[i].IsNear(column);
-    if (present && !near) out[int64_t{i} * params.num_b + j] = 0;
     const uint32_t lanes = __ballot_sync(kAllLanes, near);
-    if (near) queue[queued + __popc(lanes & ((1u << Lane()) - 1))] = i * kThreads + j;
+    if (__popc(lanes) >= kCrowded) {
+      const Aligned<RotatedBox<T>> row = row_boxes[present ? i : 0];
+      if (present) out[int64_t{i} * params.num_b + j] = RotatedOverlap<T>(row, column, over_first);
+      continue;
+    }
+    if (present && !near) out[int64_t{i} * params.num_b + j] = 0;
+    if (near) queue[queued + LanesBelow(lanes)] = i * kThreads + j;
     queued += __popc(lanes);
     if (queued < kWarpSize && first < rows) continue;
 
@@ -85,7 +92,7 @@ __global__ __launch_bounds__(kThreads) void RotatedIouKernel(const __grid_consta
     if (Lane() < queued) {
       const int pair = queue[queued - 1 - Lane()], a = pair / kThreads, b = pair % kThreads;
       const Aligned<RotatedBox<T>> of_a = row_boxes[a], of_b = column_boxes[b];
-      out[int64_t{a} * params.num_b + b] = RotatedOverlap<T>(of_a, of_b, params.kind == IouKind::kIoa);
+      out[int64_t{a} * params.num_b + b] = RotatedOverlap<T>(of_a, of_b, over_first);
     }
     queued = Max(queued - kWarpSize, 0);
     __syncwarp();

@@ -36,7 +36,7 @@ __device__ int ListTaps(const RoiAxis<float>& axis, int p, int first, RowTap* ta
   axis.Weights(p, first + Lane(), weight);
   const uint32_t lanes = __ballot_sync(kAllLanes, weight[0] != 0);
   __syncwarp();
-  if (weight[0] != 0) taps[__popc(lanes & ((1u << Lane()) - 1))] = {first + Lane(), weight[0]};
+  if (weight[0] != 0) taps[LanesBelow(lanes)] = {first + Lane(), weight[0]};
   if (Lane() < kDown) taps[__popc(lanes) + Lane()] = {first, 0};
   __syncwarp();
   return __popc(lanes);

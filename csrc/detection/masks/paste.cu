@@ -13,9 +13,8 @@ namespace jo {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kBandBytes =
-    32 << 10;                // twice this is a sixth faster for a box that fills the image, else a tenth slower
-constexpr int kColumns = 3;  // that a thread walks down together
+constexpr int kBandBytes = 32 << 10;  // twice this is a tenth slower for boxes of usual sizes
+constexpr int kColumns = 3;           // that a thread walks down together
 constexpr int kMaxRows = 64;
 constexpr int kMaxCells = 4096;  // a band's cells fit if the image is four times the map's size, as in YOLO
 
@@ -78,11 +77,14 @@ __global__ __launch_bounds__(kThreads) void DrawKernel(const __grid_constant__ P
             upper[k] = lower[k], lower[k] = Blend(sample, cell(loaded, sample.pixel), cell(loaded, NextCell(sample)));
           }
         }
+        const auto set = [&](const A(&first)[kColumns]) {
 #pragma unroll
-        for (int k = 0; k < kColumns; ++k) {
-          const bool passes = mask.Passes(Blend(row, loaded == row.pixel ? lower[k] : upper[k], lower[k]));
-          if (passes && column + k * kWarpSize < columns.end) out[k * kWarpSize] = true;
-        }
+          for (int k = 0; k < kColumns; ++k) {
+            const bool passes = mask.Passes(Blend(row, first[k], lower[k]));
+            if (passes && column + k * kWarpSize < columns.end) out[k * kWarpSize] = true;
+          }
+        };
+        row.far != 0 ? set(upper) : set(lower);
       }
     }
   };

@@ -41,8 +41,10 @@ JO_HOST_DEVICE Range Covered(const Axis& axis, Range pixels) {
     }
     return low;
   };
-  const int begin = first_where(pixels.begin, [&](int pixel) { return !axis.Before(pixel); });
-  return {begin, first_where(begin, [&](int pixel) { return axis.After(pixel); })};
+  const auto reached = [&](int pixel) { return !axis.Before(pixel); };
+  const auto passed = [&](int pixel) { return axis.After(pixel); };
+  const int begin = reached(pixels.begin) ? pixels.begin : first_where(pixels.begin, reached);
+  return {begin, passed(pixels.end - 1) ? first_where(begin, passed) : pixels.end};
 }
 
 // The cells that some covered pixels read.

@@ -57,7 +57,7 @@ void Decay(const Rule<T> rule, const Candidates<T> all, const Box<T> kept, const
   if (rule.gaussian) {
     for (int i = 0; i < count; ++i) bells[i] = Exp(bells[i]);
   }
-  for (int i = 0; i < count; ++i) scores[i] = rule.Decayed(scores[i], ious[i], bells[i]);
+  for (int i = 0; i < count; ++i) scores[i] = rule.Decayed(scores[i], rule.Factor(ious[i], bells[i]));
   for (int i = 0; i < count; ++i) all.scores[places[i]] = scores[i];
 }
 

@@ -1,11 +1,10 @@
 // Soft NMS on the GPU.
-// Strategy: a block takes an image, with its candidates in shared memory if they fit. A step decays scores and
-//   finds the next best, with one barrier. Few candidates are near the kept box. Coarse outlines of one
-//   word each find them, and each warp queues its own and takes their exponentials with all its lanes at once.
-// Bound: the instructions of one multiprocessor, since each step needs the box that the last one chose.
-//   Blocks of 256 to 1,024 threads are within a tenth of each other.
-// Determinism: a choice is the first of a total order, and a score changes at most once in a step.
-#include <cub/block/block_reduce.cuh>
+// Strategy: a block takes an image, with its candidates in shared memory if they fit, and works in rounds. Each warp
+//   shortlists its best candidates, one for each lane. Steps of one barrier each keep the best of those and decay the
+//   others. Scores only fall, so that is exact until the best is behind one that was left out. Then each warp applies
+//   the round's kept boxes to all its candidates, with no barrier.
+// Bound: one multiprocessor. Its latency sets the time of a step, and its instructions that of the catching up.
+// Determinism: a choice is the first of a total order, and a score meets its factors in the order of keeping.
 #include <cub/warp/warp_scan.cuh>
 
 #include "csrc/common/launch.cuh"
@@ -18,169 +17,197 @@ namespace {
 using namespace soft_nms;
 
 constexpr int kThreads = 512, kWarps = kThreads / kWarpSize;
-constexpr int kTogether = 4;  // neighbouring candidates that a thread loads at once
-constexpr int kTurn = kTogether * kThreads, kTurns = 3;
-constexpr int kSweep = kTurns * kTurn;  // candidates that are tested before those near the kept box are decayed
+constexpr int kMostSteps = 128;  // in a round
+constexpr int kOwnSlots = 7;     // odd, so that lanes that fill theirs use different banks
+constexpr int kSlots = kOwnSlots * kWarpSize;
 
-// What is written in turn to one of two buffers needs only one barrier.
+// A warp's threads pass work to each other through these.
+template <typename T>
+union Slot {
+  int number;
+  T factor;
+};
+
 template <typename T>
 struct Shared {
-  RankKey<T> bests[2][kWarps];
-  int counts[2][kWarps];
-  uint16_t queues[kWarps][kSweep / kWarps];
+  AlignedBox<T> kept_boxes[kMostSteps];
+  alignas(16) int32_t kept_labels[kMostSteps];
+  RankKey<T> firsts[2][kWarps];
+  Slot<T> slots[kWarps][kSlots];
   typename cub::WarpScan<int>::TempStorage scans[kWarps];
-  Box<T> extent;
-  typename cub::BlockReduce<Box<T>, kThreads>::TempStorage reduce;
 };
 
-__device__ int LanesBelow(uint32_t lanes) { return __popc(lanes & ((1u << Lane()) - 1)); }
-
-// Lists the candidates in order of index, and gives their number. Ends with a barrier.
+// The two buffers take turns, so a call needs only one barrier.
 template <typename T>
-__device__ int AdmitAll(const Image<T>& image, int num_boxes, Shared<T>& shared) {
-  int size = 0;
-  for (int first = 0, turn = 0; first < num_boxes; first += kThreads, turn ^= 1) {
-    const int index = first + threadIdx.x;
-    const T score = index < num_boxes ? image.InitialScore(index) : T(0);
-    const uint32_t admitted = __ballot_sync(kAllLanes, score > 0);
-    if (Lane() == 0) shared.counts[turn][WarpNumber()] = __popc(admitted);
-    __syncthreads();
-    int place = size + LanesBelow(admitted);
-    for (int warp = 0; warp < kWarps; ++warp) {
-      size += shared.counts[turn][warp];
-      if (warp < WarpNumber()) place += shared.counts[turn][warp];
-    }
-    if (score > 0) image.Admit(place, index, score);
-  }
+__device__ RankKey<T> FirstOfBlock(RankKey<T> key, int& turn, Shared<T>& shared) {
+  RankKey<T>* const firsts = shared.firsts[turn ^= 1];
+  key = FirstOfWarp(key);
+  if (Lane() == 0) firsts[WarpNumber()] = key;
   __syncthreads();
-  return size;
+  return FirstOfWarp(firsts[Lane() % kWarps]);
 }
 
-// A box on a grid of 127 x 127 cells, as four bytes: its first column and row, and how many follow its last ones.
-struct Outline {
-  static constexpr uint32_t kLast = 0x7f7f7f7f, kGuards = ~kLast;
-  static constexpr uint32_t kNowhere = kLast;  // it meets no box
+// The warps own 32 candidates each in turn, and only the owner reads or changes a score. Each lists the places of those
+// that are still open, in rising order.
+template <typename T>
+class OpenCandidates {
+  using Key = RankKey<T>;
 
-  // Rounding keeps the order of coordinates, so boxes that meet have outlines that meet.
-  template <typename T>
-  __device__ static uint32_t Of(const Box<T>& box, const Box<T>& extent) {
-    const auto cell = [](T x, T low, T high) -> uint32_t {
-      return Clamp((x - low) * (127 / std::fabs(high - low)), T(0), T(126));
-    };
-    const auto corner = [&](T x, T y) { return cell(x, extent.x1, extent.x2) | cell(y, extent.y1, extent.y2) << 8; };
-    return corner(box.x1, box.y1) | (corner(box.x2, box.y2) ^ kLast) << 16;
+ public:
+  __device__ OpenCandidates(const Image<T>& image, int num_boxes, Shared<T>& shared)
+      : rule_(image.rule), all_(image.candidates), shared_(shared), slots_(shared.slots[WarpNumber()]) {
+    int own = 0;
+#pragma unroll 4
+    for (int index = threadIdx.x; index < num_boxes; index += kThreads, ++own) {
+      image.Admit(index, index, image.InitialScore(index));
+      all_.open[index] = index;
+    }
+    size_ = WarpSum(own);
+    __syncwarp();
   }
 
-  __device__ explicit Outline(uint32_t word) : limits_(~__funnelshift_l(word, word, 16)) {}
+  // Applies the first `steps` kept boxes, and strikes out the candidates that are then left with no score.
+  __device__ void CatchUp(int steps) {
+    int left = 0;
+    for (int first = 0; first < size_; first += kWarpSize) {
+      const bool present = first + Lane() < size_;
+      const int place = Place(present ? first + Lane() : first);
+      const Box<T> reach = rule_.Reach(all_.BoxAt(place));
+      const int32_t label = all_.labels[place];
+      T score = present ? all_.scores[place] : T(0);
+      for (int step = 0; step < steps && __any_sync(kAllLanes, score > 0); step += 32) {
+        score = Decayed(score, place, step, Near(reach, label, step, Min(steps - step, 32)));
+      }
+      const uint32_t open = __ballot_sync(kAllLanes, score > 0);
+      __syncwarp();
+      if (score > 0) all_.scores[place] = score, Place(left + LanesBelow(open)) = place;
+      left += __popc(open);
+    }
+    size_ = left;
+    __syncwarp();
+  }
 
-  // One subtraction compares all four bytes, each under its guard bit.
-  __device__ bool Meets(uint32_t other) const { return (~(limits_ - other) & kGuards) == 0; }
+  // Gives each lane the place of a candidate, or -1. They include the warp's first. `rest` becomes the first of those
+  // that this lane saw left out.
+  __device__ int Shortlist(Key& rest) {
+    const auto level = size_ <= kWarpSize ? Key::kDropped : Level();
+    int count = 0;
+    for (int first = 0; first < size_; first += kWarpSize) {
+      const bool present = first + Lane() < size_;
+      const Key key = present ? KeyAt(first + Lane()) : Key::AfterAll();
+      const bool wanted = present && key.order <= level;
+      const uint32_t lanes = __ballot_sync(kAllLanes, wanted);
+      const int slot = count + LanesBelow(lanes);
+      if (wanted && slot < kWarpSize) {
+        slots_[slot].number = key.index;
+      } else {
+        rest = Earlier(rest, key);
+      }
+      count += __popc(lanes);
+    }
+    __syncwarp();
+    return Lane() < count ? slots_[Lane()].number : -1;
+  }
 
  private:
-  uint32_t limits_;
+  __device__ int32_t& Place(unsigned i) const {
+    return all_.open[i / kWarpSize * kThreads + WarpNumber() * kWarpSize + i % kWarpSize];
+  }
+  __device__ Key KeyAt(int i) const { return Key::Of(all_.scores[Place(i)], Place(i)); }
+
+  // An order that nearly 32 candidates reach, and no more unless they tie for the first place.
+  __device__ typename Key::Bits Level() const {
+    auto own = Key::kDropped;
+#pragma unroll 4
+    for (int i = Lane(); i < size_; i += kWarpSize) own = Min(own, KeyAt(i).order);
+    auto level = WarpMin(own), crowded = ~WarpMin(~own);
+    for (int tries = 0; tries < 8 && level < crowded; ++tries) {
+      const auto middle = crowded - (crowded - level) / 2;
+      int count = 0;
+#pragma unroll 4
+      for (int i = Lane(); i < size_; i += kWarpSize) count += KeyAt(i).order <= middle;
+      count = WarpSum(count);
+      count > kWarpSize ? crowded = middle - 1 : level = middle;
+      if (count > kWarpSize - 4 && count <= kWarpSize) break;
+    }
+    return level;
+  }
+
+  // A bit for each of `count` kept boxes that may decay a candidate, from the highest bit down.
+  __device__ uint32_t Near(const Box<T>& reach, int32_t label, int step, int count) const {
+    uint32_t near = 0;
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
+      if (i % 8 == 0 && i >= count) break;
+      const AlignedBox<T> kept = shared_.kept_boxes[step + i];
+      if (!Apart(kept, reach) & (shared_.kept_labels[step + i] == label)) near |= 1u << (31 - i);
+    }
+    return near & ~0u << (32 - count);
+  }
+
+  // Few pairs are near, and some lanes have many more than others. So the warp shares out the pairs' factors, and each
+  // lane then multiplies its own.
+  __device__ T Decayed(T score, int place, int step, uint32_t near) const {
+    for (int count, total; (total = WarpSum(count = score > 0 ? __popc(near) : 0)) > 0;) {
+      if (total > kSlots) count = Min(count, kOwnSlots);
+      int own;
+      cub::WarpScan<int>(shared_.scans[WarpNumber()]).ExclusiveSum(count, own, total);
+#pragma unroll 1
+      for (int i = own; i < own + count; ++i) {
+        const int kept = __clz(near);
+        slots_[i].number = Lane() * 32 + kept, near ^= 0x80000000 >> kept;
+      }
+      __syncwarp();
+#pragma unroll 1
+      for (int i = Lane(); i - Lane() < total; i += kWarpSize) {
+        const unsigned pair = i < total ? slots_[i].number : 0;
+        const Box<T> box = all_.BoxAt(__shfl_sync(kAllLanes, place, pair / 32));
+        if (i < total) slots_[i].factor = rule_.Factor(box, AlignedBox<T>(shared_.kept_boxes[step + pair % 32]));
+      }
+      __syncwarp();
+#pragma unroll 2
+      for (int i = own; i < own + count; ++i) score = rule_.Decayed(score, slots_[i].factor);
+      __syncwarp();
+    }
+    return score;
+  }
+
+  const Rule<T>& rule_;
+  const Candidates<T>& all_;
+  Shared<T>& shared_;
+  Slot<T>* const slots_;
+  int size_;
 };
 
-// Also pads the scores to a whole number of loads. Ends with a barrier.
+// Keeps up to `most` boxes from a shortlist, in the rows from `row` on, and gives their number. That is 0 only if no
+// candidate is open. The open candidates' scores stay as they were.
 template <typename T>
-__device__ void DrawOutlines(const Rule<T>& rule, const Candidates<T>& all, int size, Shared<T>& shared) {
-  Box<T> extent = Box<T>::Nowhere();
-  for (int place = threadIdx.x; place < size; place += kThreads) {
-    const Box<T> box = all.BoxAt(place);
-    if (std::fabs(box.Area(rule.offset)) < T(HUGE_VAL)) extent = Hull(extent, box);
+__device__ int KeepFromShortlist(const Image<T>& image, OpenCandidates<T>& open, int row, int most, Shared<T>& shared) {
+  using Key = RankKey<T>;
+  const Candidates<T>& all = image.candidates;
+  Key rest = Key::Of(0, 0);
+  const int place = open.Shortlist(rest);
+  int turn = 0, step = 0;
+  rest = FirstOfBlock(rest, turn, shared);
+
+  const Box<T> box = place < 0 ? Box<T>{} : all.BoxAt(place), reach = image.rule.Reach(box);
+  const int32_t label = place < 0 ? 0 : all.labels[place];
+  for (T score = place < 0 ? T(0) : all.scores[place]; step < most; ++step) {
+    const Key best = FirstOfBlock(Key::Of(score, place), turn, shared);
+    if (!(best < rest)) break;
+    const Box<T> kept = all.BoxAt(best.index);
+    const int32_t kept_label = all.labels[best.index];
+    if (best.index == place) {
+      shared.kept_boxes[step] = {box}, shared.kept_labels[step] = label;
+      image.Keep(row + step, place, score);
+      score = all.scores[place] = 0;
+    }
+    if ((score > 0) & (kept_label == label) & !Apart(kept, reach)) {
+      score = image.rule.Decayed(score, image.rule.Factor(box, kept));
+    }
   }
-  extent =
-      cub::BlockReduce<Box<T>, kThreads>(shared.reduce).Reduce(extent, [](Box<T> a, Box<T> b) { return Hull(a, b); });
-  if (threadIdx.x == 0) shared.extent = extent;
   __syncthreads();
-  for (int place = threadIdx.x; place < CeilDiv(size, kTogether) * kTogether; place += kThreads) {
-    all.outlines[place] = place < size ? Outline::Of(rule.Reach(all.BoxAt(place)), shared.extent) : Outline::kNowhere;
-    if (place >= size) all.scores[place] = 0, all.labels[place] = 0;
-  }
-  __syncthreads();
-}
-
-template <typename T>
-struct alignas(16) Together {
-  T values[kTogether];
-
-  __device__ static Together At(const T* array, int place) { return *reinterpret_cast<const Together*>(array + place); }
-};
-
-// The threads own `kTogether` places each in turn, and only an owner's warp changes a candidate.
-
-template <typename T>
-__device__ RankKey<T> OwnBest(const T* scores, int size) {
-  T best = 0;
-  int found = 0;
-#pragma unroll 1
-  for (int first = threadIdx.x * kTogether; first < size; first += kSweep) {
-    Together<T> loaded[kTurns] = {};
-#pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn) {
-      if (first + turn * kTurn < size) loaded[turn] = Together<T>::At(scores, first + turn * kTurn);
-    }
-#pragma unroll
-    for (int i = 0; i < kTurns * kTogether; ++i) {
-      const T score = loaded[i / kTogether].values[i % kTogether];
-      found = score > best ? first + i / kTogether * kTurn + i % kTogether : found, best = Max(best, score);
-    }
-  }
-  return RankKey<T>::Of(best, found);
-}
-
-// A bit for each of the thread's candidates in a sweep, from `test(place)(i)`.
-template <typename F>
-__device__ uint32_t Marked(int first, int size, const F& test) {
-  uint32_t marks = 0;
-#pragma unroll
-  for (int turn = 0; turn < kTurns; ++turn) {
-    const int place = first + turn * kTurn + threadIdx.x * kTogether;
-    if (place >= size) break;
-    const auto passes = test(place);
-#pragma unroll
-    for (int i = 0; i < kTogether; ++i) {
-      if (passes(i)) marks |= 1u << (turn * kTogether + i);
-    }
-  }
-  return marks;
-}
-
-// Applies the candidate at `kept` to the others.
-template <typename T>
-__device__ void Apply(const Rule<T>& rule, const Candidates<T>& all, int size, bool labelled, int kept,
-                      Shared<T>& shared) {
-  const Box<T> box = all.BoxAt(kept);
-  const Outline outline(all.outlines[kept]);
-  if (static_cast<unsigned>(kept) / kTogether % kThreads == threadIdx.x) all.scores[kept] = 0;
-  uint16_t* const queue = shared.queues[WarpNumber()];
-
-  for (int first = 0; first < size; first += kSweep) {
-    const auto meets = [&](int place) {
-      return
-          [&, others = Together<uint32_t>::At(all.outlines, place)](int i) { return outline.Meets(others.values[i]); };
-    };
-    const auto meets_alike = [&, label = labelled ? all.labels[kept] : 0](int place) {
-      return [=, near = meets(place), labels = Together<int32_t>::At(all.labels, place)](int i) {
-        return near(i) & (labels.values[i] == label);
-      };
-    };
-    uint32_t near = labelled ? Marked(first, size, meets_alike) : Marked(first, size, meets);
-    if (!__any_sync(kAllLanes, near)) continue;
-    int slot, count;
-    cub::WarpScan<int>(shared.scans[WarpNumber()]).ExclusiveSum(__popc(near), slot, count);
-    while (near) {
-      const unsigned bit = 31 - __clz(near);
-      queue[slot++] = bit / kTogether * kTurn + threadIdx.x * kTogether + bit % kTogether, near ^= 1u << bit;
-    }
-    __syncwarp();
-#pragma unroll 1
-    for (int i = Lane(); i < count; i += kWarpSize) {
-      const int place = first + queue[i];
-      const T score = all.scores[place] = rule.Decayed(all.scores[place], all.BoxAt(place), box);
-      if (score == 0 && place != kept) all.outlines[place] = Outline::kNowhere;  // other warps may yet read `kept`
-    }
-    __syncwarp();
-  }
+  return step;
 }
 
 template <typename T, bool kInSharedMemory>
@@ -189,23 +216,15 @@ __global__ void __launch_bounds__(kThreads, 1) SoftNmsKernel(const __grid_consta
   __shared__ Shared<T> shared;
   const int item = blockIdx.x;
   const Image<T> image(params, item, kInSharedMemory ? memory : params.CandidateMemory(item));
-  const int size = AdmitAll(image, params.num_boxes, shared);
-  DrawOutlines(image.rule, image.candidates, size, shared);
+  OpenCandidates<T> open(image, params.num_boxes, shared);
 
-  int count = 0;
+  int count = 0, steps = 0;
   while (count < params.max_output) {
-    RankKey<T>* const bests = shared.bests[count % 2];
-    const RankKey<T> of_warp = FirstOfWarp(OwnBest(image.candidates.scores, size));
-    if (Lane() == 0) bests[WarpNumber()] = of_warp;
-    __syncthreads();
-    const RankKey<T> best = FirstOfWarp(bests[Lane() % kWarps]);
-    const T score = RankKey<T>::ScoreOf(best.order);
-    if (score == 0) break;
-    if (threadIdx.x == 0) image.Keep(count, best.index, score);
-    ++count;
-    Apply(image.rule, image.candidates, size, static_cast<bool>(params.labels), best.index, shared);
+    open.CatchUp(steps);
+    steps = KeepFromShortlist(image, open, count, Min(params.max_output - count, kMostSteps), shared);
+    if (steps == 0) break;
+    count += steps;
   }
-  __syncthreads();
   for (int row = threadIdx.x; row < params.max_output; row += kThreads) image.Finish(row, count);
   if (threadIdx.x == 0) params.counts[item] = count;
 }

@@ -38,7 +38,7 @@ void SoftNms(CudaStream stream, const SoftNmsParams<T>& params);
 
 namespace soft_nms {
 
-// The boxes that take part, in order of index. One that has been kept or dropped has the score 0.
+// Boxes in order of index. One that has been kept or dropped, or takes no part, has the score 0.
 template <typename T>
 struct Candidates {
   JO_HOST_DEVICE Candidates(char* memory, int64_t capacity)
@@ -48,7 +48,7 @@ struct Candidates {
         y2(x2 + capacity),
         scores(y2 + capacity),
         labels(reinterpret_cast<int32_t*>(scores + capacity)),
-        outlines(reinterpret_cast<uint32_t*>(labels + capacity)) {}
+        open(labels + capacity) {}
 
 #ifdef __CUDA_ARCH__
   // The GPU reads a box in one load, so it keeps whole boxes in the memory of the four arrays.
@@ -65,7 +65,7 @@ struct Candidates {
 
   T *x1, *y1, *x2, *y2, *scores;
   int32_t* labels;
-  uint32_t* outlines;  // only the GPU has these
+  int32_t* open;  // lists of places, which only the GPU has
 };
 
 template <typename T>
@@ -75,10 +75,12 @@ struct Rule {
 
   JO_HOST_DEVICE T UnlessDropped(T score) const { return score > score_threshold ? PositiveNormal(score) : T(0); }
 
-  // What is left of the score of a box that has the label of a kept one.
-  JO_HOST_DEVICE T Decayed(T score, const Box<T>& box, const Box<T>& kept) const {
+  JO_HOST_DEVICE T Decayed(T score, T factor) const { return UnlessDropped(score * factor); }
+
+  // What a kept box does to the score of one that has its label.
+  JO_HOST_DEVICE T Factor(const Box<T>& box, const Box<T>& kept) const {
     const T iou = IouOf(box, kept);
-    return Decayed(score, iou, gaussian ? RoundedExp(Exponent(iou)) : T(0));
+    return Factor(iou, gaussian ? RoundedExp(Exponent(iou)) : T(0));
   }
 
   // The same in stages, which the CPU gives a loop each. `bell` is the exponential of `Exponent(iou)`.
@@ -86,15 +88,15 @@ struct Rule {
     return Iou(kept, kept.Area(offset), box, box.Area(offset), offset);
   }
   JO_HOST_DEVICE T Exponent(T iou) const { return -(iou * iou) / sigma; }
-  JO_HOST_DEVICE T Decayed(T score, T iou, T bell) const {
+  JO_HOST_DEVICE T Factor(T iou, T bell) const {
     const T factor = gaussian ? PositiveNormal(sigma > 0 ? bell : T(0)) : 1 - iou;
-    return iou > iou_threshold ? UnlessDropped(score * factor) : score;
+    return iou > iou_threshold ? factor : T(1);
   }
 
-  // A box that is apart from this one keeps its score. Below a threshold of 0, no box is safe.
-  JO_HOST_DEVICE Box<T> Reach(const Box<T>& kept) const {
+  // A box that is apart from this one does not decay with `box`. Below a threshold of 0, no box is safe.
+  JO_HOST_DEVICE Box<T> Reach(const Box<T>& box) const {
     if (iou_threshold < 0) return {-INFINITY, -INFINITY, INFINITY, INFINITY};
-    return {kept.x1 - offset, kept.y1 - offset, kept.x2 + offset, kept.y2 + offset};
+    return {box.x1 - offset, box.y1 - offset, box.x2 + offset, box.y2 + offset};
   }
 };
 

@@ -19,11 +19,6 @@ constexpr int kMaxThreads = 512, kMaxWarps = kMaxThreads / kWarpSize;
 constexpr int kStepLoads = 4;   // jobs that a thread has in flight in a step
 constexpr int kStartLoads = 8;  // likewise, as a warp looks for a worker's cheapest job
 
-__device__ int WarpSum(int x) {
-  for (int step = kWarpSize / 2; step > 0; step /= 2) x += __shfl_xor_sync(kAllLanes, x, step);
-  return x;
-}
-
 // A choice as three words in order of significance, since a warp finds the least word in one instruction.
 struct alignas(16) Key {
   int high;
@@ -241,7 +236,7 @@ __device__ int ListPairs(Block& block, const int* row_to_col, int num_rows, int3
   for (int first = begin, listed = count.in_earlier_warps; first < end; first += kWarpSize) {
     const int row = first + Lane(), col = row < end ? row_to_col[row] : kNone;
     const uint32_t matched = __ballot_sync(kAllLanes, col != kNone);
-    const int place = listed + __popc(matched & ((1u << Lane()) - 1));
+    const int place = listed + LanesBelow(matched);
     if (col != kNone) rows[place] = row, cols[place] = col;
     listed += __popc(matched);
   }

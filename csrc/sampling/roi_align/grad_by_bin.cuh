@@ -152,7 +152,7 @@ class GatherByBin {
     int seen = 0;
     for (int word = 0; word * kWarpSize < count; ++word) {
       const uint32_t touches = lists.touches[Patch()][word];
-      const unsigned place = seen + __popc(touches & ((1u << Lane()) - 1));
+      const unsigned place = seen + LanesBelow(touches);
       if (touches >> Lane() & 1 && place % kWarpsPerPatch == rank) {
         lists.queues[WarpNumber()][place / kWarpsPerPatch] = word * kWarpSize + Lane();
       }

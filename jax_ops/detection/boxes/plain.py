@@ -63,16 +63,16 @@ def box_iou(first: Array, second: Array, *, kind: str, pixel_offset: bool, rotat
     if kind == "giou":
         area_a, area_b = (multiply(*(jnp.maximum(side, 0) for side in sides(box, offset))) for box in (a, b))
         hull = multiply(width, height)
-        return [overlap - _ratio(hull - ((area_a + area_b) - shared_area(a, b, offset)), hull)]
+        return [overlap - ratio(hull - ((area_a + area_b) - shared_area(a, b, offset)), hull)]
 
     dx, dy = ((p[i] + sides(p, offset)[i] / 2) - (q[i] + sides(q, offset)[i] / 2) for i in (0, 1))
-    diou = overlap - _ratio(dx * dx + dy * dy, width * width + height * height)
+    diou = overlap - ratio(dx * dx + dy * dy, width * width + height * height)
     if kind == "diou":
         return [diou]
 
     angle_a, angle_b = (jnp.arctan2(*map(jnp.abs, sides(box, offset))) for box in (a, b))
     v = 4 / math.pi**2 * (angle_a - angle_b) ** 2
-    return [diou - _ratio(v, 1 - overlap + v) * v]
+    return [diou - ratio(v, 1 - overlap + v) * v]
 
 
 def _in_order(box: Box, offset: int) -> Box:
@@ -81,5 +81,6 @@ def _in_order(box: Box, offset: int) -> Box:
     return [jnp.where(inverted[i % 2], box[i ^ 2] + (offset if i < 2 else -offset), box[i]) for i in range(4)]
 
 
-def _ratio(top: Array, bottom: Array) -> Array:
+def ratio(top: Array, bottom: Array) -> Array:
+    """The quotient, or 0 where `bottom` is 0 and `top` is not NaN."""
     return jnp.where((bottom == 0) & ~jnp.isnan(top), 0, divide_normal(top, bottom))

@@ -10,7 +10,7 @@ from jax_ops.core import exp_log
 from jax_ops.core.rounding import divide_normal, multiply, positive_normal, rounded, square_root
 from jax_ops.detection.boxes import plain, rotated_plain
 from jax_ops.detection.boxes.exact import positive_quotient
-from jax_ops.detection.boxes.plain import Box
+from jax_ops.detection.boxes.plain import Box, ratio
 from jax_ops.detection.boxes.rotated_plain import RotatedBox
 from jax_ops.detection.nms.rank import keys_of
 
@@ -85,13 +85,13 @@ def positive_overlap(a: Box, angle_a: Array, b: Box, angle_b: Array, kind: str) 
     overlap = iou = plain.iou(a, b, 0)
     width, height = plain.sides([*map(jnp.minimum, a[:2], b[:2]), *map(jnp.maximum, a[2:], b[2:])], 0)
     if kind == "giou":
-        overlap = iou - _ratio(multiply(width, height) - union, multiply(width, height))
+        overlap = iou - ratio(multiply(width, height) - union, multiply(width, height))
     if kind in ("diou", "ciou"):
         dx, dy = ((a[i] + plain.sides(a, 0)[i] / 2) - (b[i] + plain.sides(b, 0)[i] / 2) for i in (0, 1))
-        overlap = iou - _ratio(multiply(dx, dx) + multiply(dy, dy), multiply(width, width) + multiply(height, height))
+        overlap = iou - ratio(multiply(dx, dx) + multiply(dy, dy), multiply(width, width) + multiply(height, height))
     if kind == "ciou":
         v = multiply(multiply(angle_a - angle_b, angle_a - angle_b), 4 / (math.pi * math.pi))
-        overlap = overlap - multiply(_ratio(v, rounded(1 - iou) + v), v)
+        overlap = overlap - multiply(ratio(v, rounded(1 - iou) + v), v)
     return jnp.where(iou > 0, positive_normal(overlap), 0)
 
 
@@ -137,7 +137,3 @@ def _power(x: Array, exponent: float) -> Array:
     while whole:
         product, x, whole = product * x if whole % 2 else product, x * x, whole // 2
     return positive_normal(product)
-
-
-def _ratio(top: Array, bottom: Array) -> Array:
-    return jnp.where(bottom == 0, 0, divide_normal(top, bottom))

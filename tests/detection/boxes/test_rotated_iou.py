@@ -92,8 +92,10 @@ def test_all_pairs_where_tiles_end(device, rng, n, m):
     np.testing.assert_allclose(all_pairs(a, b), oracle.box_iou(a, b), atol=3e-6)
 
 
-def test_every_pair_may_overlap(device, rng):
+@pytest.mark.parametrize("outsiders", [0, 2, 9])
+def test_nearly_every_pair_may_overlap(device, rng, outsiders):
     boxes = f32([0, 0, 9, 7, 0]) + f32(rng.random((70, 5)))
+    boxes[rng.choice(70, outsiders), 0], boxes[rng.choice(70, outsiders), 2] = 100, np.nan
     np.testing.assert_allclose(all_pairs(boxes, boxes), oracle.box_iou(boxes, boxes), atol=3e-6)
 
 

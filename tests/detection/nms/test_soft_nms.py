@@ -58,9 +58,20 @@ def test_only_positive_scores_take_part(device):
     assert jo.soft_nms(BOXES, f32([-0.5, 0, 0.1]), score_threshold=-1.0).indices.tolist() == [2, -1, -1]
 
 
-@pytest.mark.parametrize(("n", "k"), [(0, 2), (1, None), (33, 0), (33, 40), (513, None), (2500, 40), (17_001, 9)])
+@pytest.mark.parametrize(("n", "k"), [(0, 2), (1, None), (33, 0), (33, 40), (513, None), (2500, 400), (17_001, 9)])
 def test_matches_the_oracle(device, rng, n, k):
     check(*images(rng, n), max_output=k)
+
+
+@pytest.mark.parametrize("sigma", [0.5, 500.0])
+def test_the_best_scores_may_lie_anywhere(device, rng, sigma):
+    """The GPU shortlists the best of each warp, whose boxes come in runs of 32."""
+    n = 1700
+    index = np.arange(n)
+    patterns = [index, n - index, 0 * index, index % 512 < 32, index % 32 == 5, np.where(index % 97, index, np.inf)]
+    boxes, scores = images(rng, n)[0], f32(patterns) + 1
+    for kind in boxes[0], boxes[2]:
+        check(np.tile(kind, (len(scores), 1, 1)), scores, max_output=150, sigma=sigma)
 
 
 @pytest.mark.parametrize("options", [{}, {"decay": "linear", "pixel_offset": True}], ids=["gaussian", "linear"])
