@@ -107,11 +107,13 @@ def contest(
     max_output: int = 100,
     labelled: bool = True,
     piled: bool = False,
+    tied: bool = False,
     dtype: Any = np.float32,
     unaligned: bool = False,
 ) -> Contest:
     """With `piled`, every pair of boxes overlaps, and the Gaussian is so wide that none is dropped."""
     boxes, scores, labels = workloads.detections(batch_of(batch), n, per_object=n if piled else 25)
+    scores = np.ones_like(scores) if tied else scores
     boxes, scores, labels = boxes.astype(jnp.dtype(dtype)), scores.astype(jnp.dtype(dtype)), labels * labelled
     options: dict[str, Any] = {"max_output": max_output, "sigma": 500.0 if piled else 0.5}
 
@@ -148,7 +150,10 @@ BENCHMARK = Benchmark(
             target("soft-nms-batch", "`soft_nms`", "with labels", job(contest), 2.5, aim=80),
             target("soft-nms-1k", "`soft_nms`", "", job(contest, **_ONE), 2.5, aim=400),
         ],
-        "hostile": [hostile("soft-nms-piled", "every box decays in every step", job(contest, piled=True))],
+        "hostile": [
+            hostile("soft-nms-piled", "every box decays in every step", job(contest, piled=True)),
+            hostile("soft-nms-tied", "and all start with one score", job(contest, piled=True, tied=True)),
+        ],
         "detection-variants": [
             variant("soft-nms-batch", "soft-nms-odd", "an odd size, unaligned", contest, n=4999, unaligned=True),
             variant("soft-nms-batch", "soft-nms-16", "bfloat16", contest, dtype="bfloat16"),

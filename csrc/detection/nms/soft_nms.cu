@@ -16,9 +16,13 @@ namespace {
 
 using namespace soft_nms;
 
-constexpr int kThreads = 512, kWarps = kThreads / kWarpSize;
+// A longer shortlist makes fewer rounds, but doubles need more registers.
+template <typename T>
+constexpr int kWarps = sizeof(T) == 4 ? 32 : 16;
+template <typename T>
+constexpr int kThreads = kWarps<T> * kWarpSize;
 constexpr int kMostSteps = 128;  // in a round
-constexpr int kOwnSlots = 7;     // odd, so that lanes that fill theirs use different banks
+constexpr int kOwnSlots = 5;     // odd, so that lanes that fill theirs use different banks
 constexpr int kSlots = kOwnSlots * kWarpSize;
 
 // A warp's threads pass work to each other through these.
@@ -32,9 +36,9 @@ template <typename T>
 struct Shared {
   AlignedBox<T> kept_boxes[kMostSteps];
   alignas(16) int32_t kept_labels[kMostSteps];
-  RankKey<T> firsts[2][kWarps];
-  Slot<T> slots[kWarps][kSlots];
-  typename cub::WarpScan<int>::TempStorage scans[kWarps];
+  RankKey<T> firsts[2][kWarps<T>];
+  Slot<T> slots[kWarps<T>][kSlots];
+  typename cub::WarpScan<int>::TempStorage scans[kWarps<T>];
 };
 
 // The two buffers take turns, so a call needs only one barrier.
@@ -44,7 +48,7 @@ __device__ RankKey<T> FirstOfBlock(RankKey<T> key, int& turn, Shared<T>& shared)
   key = FirstOfWarp(key);
   if (Lane() == 0) firsts[WarpNumber()] = key;
   __syncthreads();
-  return FirstOfWarp(firsts[Lane() % kWarps]);
+  return FirstOfWarp(firsts[Lane() % kWarps<T>]);
 }
 
 // The warps own 32 candidates each in turn, and only the owner reads or changes a score. Each lists the places of those
@@ -58,7 +62,7 @@ class OpenCandidates {
       : rule_(image.rule), all_(image.candidates), shared_(shared), slots_(shared.slots[WarpNumber()]) {
     int own = 0;
 #pragma unroll 4
-    for (int index = threadIdx.x; index < num_boxes; index += kThreads, ++own) {
+    for (int index = threadIdx.x; index < num_boxes; index += kThreads<T>, ++own) {
       image.Admit(index, index, image.InitialScore(index));
       all_.open[index] = index;
     }
@@ -111,7 +115,7 @@ class OpenCandidates {
 
  private:
   __device__ int32_t& Place(unsigned i) const {
-    return all_.open[i / kWarpSize * kThreads + WarpNumber() * kWarpSize + i % kWarpSize];
+    return all_.open[i / kWarpSize * kThreads<T> + WarpNumber() * kWarpSize + i % kWarpSize];
   }
   __device__ Key KeyAt(int i) const { return Key::Of(all_.scores[Place(i)], Place(i)); }
 
@@ -211,7 +215,7 @@ __device__ int KeepFromShortlist(const Image<T>& image, OpenCandidates<T>& open,
 }
 
 template <typename T, bool kInSharedMemory>
-__global__ void __launch_bounds__(kThreads, 1) SoftNmsKernel(const __grid_constant__ SoftNmsParams<T> params) {
+__global__ void __launch_bounds__(kThreads<T>, 1) SoftNmsKernel(const __grid_constant__ SoftNmsParams<T> params) {
   extern __shared__ __align__(16) char memory[];
   __shared__ Shared<T> shared;
   const int item = blockIdx.x;
@@ -225,7 +229,7 @@ __global__ void __launch_bounds__(kThreads, 1) SoftNmsKernel(const __grid_consta
     if (steps == 0) break;
     count += steps;
   }
-  for (int row = threadIdx.x; row < params.max_output; row += kThreads) image.Finish(row, count);
+  for (int row = threadIdx.x; row < params.max_output; row += kThreads<T>) image.Finish(row, count);
   if (threadIdx.x == 0) params.counts[item] = count;
 }
 
@@ -241,7 +245,7 @@ void SoftNms(CudaStream stream, const SoftNmsParams<T>& params) {
   // Every call asks for the most, so that one cannot lower the limit under another thread's launch.
   if (bytes + sizeof(Shared<T>) > kDefaultSharedBytes)
     CheckCuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most_bytes));
-  Launch(stream, {params.batch, kThreads, bytes}, kernel, params);
+  Launch(stream, {params.batch, kThreads<T>, bytes}, kernel, params);
 }
 
 template void SoftNms(CudaStream, const SoftNmsParams<float>&);

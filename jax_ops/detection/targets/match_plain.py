@@ -28,6 +28,7 @@ POSITIVE, NEGATIVE, IGNORED = np.int32(1), np.int32(0), np.int32(-1)
 
 _NEAR = 1e-5  # to a top IoU
 _GROUP = 16  # ground truths in one pass over the boxes; more would take longer to compile
+_ESTIMATED_GROUP = 64
 
 Quotient = Callable[[Array, Array], Array]
 
@@ -105,7 +106,8 @@ def _meet(
     found = tuple(jnp.full(boxes.shape[0], x) for x in (*[dtype.type(0)] * 2, np.int32(-1), dtype.type(np.inf)))
     if count == 0:
         return found
-    most = _GROUP if boxes.shape[1] == 4 else 1  # a rotated pair alone has about as much arithmetic
+    # A rotated pair alone has about as much arithmetic as a group, and an estimate far less than an exact quotient.
+    most = 1 if boxes.shape[1] == 5 else _GROUP if for_pairs is positive_quotient else _ESTIMATED_GROUP
     size = -(-count // -(-count // most)) if isinstance(count, int) else most
     padded = jnp.where(in_parts(is_truth, 0, size)[..., None], in_parts(truths, 0, size), jnp.nan)
     shapes, groups = lax.optimization_barrier([_Shapes.of(x, offset) for x in (boxes, padded)])

@@ -11,7 +11,7 @@ from tests.op_spec import Case, Large, Limit, OpSpec, WholeNumbers
 
 def decaying(rng, chosen):
     # No boxes, part of a warp, several rounds, more than the default shared memory, and more than any.
-    sizes = [(2, 0, 3), (3, 31, 40), (2, 1100, 300), (1, 2500, 8), (1, 17_001, 4)]
+    sizes = [(2, 0, 3), (3, 31, 40), (2, 1500, 300), (1, 2500, 8), (1, 17_001, 4)]
     for dtype, (batch, n, k) in itertools.product(chosen("float16", "float32", "float64"), sizes):
         with np.errstate(over="ignore"):
             boxes = spoil(rng, clustered_boxes(rng, batch, n), 0.01).astype(dtype)

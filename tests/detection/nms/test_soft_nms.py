@@ -66,9 +66,9 @@ def test_matches_the_oracle(device, rng, n, k):
 @pytest.mark.parametrize("sigma", [0.5, 500.0])
 def test_the_best_scores_may_lie_anywhere(device, rng, sigma):
     """The GPU shortlists the best of each warp, whose boxes come in runs of 32."""
-    n = 1700
+    n = 2300
     index = np.arange(n)
-    patterns = [index, n - index, 0 * index, index % 512 < 32, index % 32 == 5, np.where(index % 97, index, np.inf)]
+    patterns = [index, n - index, 0 * index, index % 1024 < 32, index % 32 == 5, np.where(index % 97, index, np.inf)]
     boxes, scores = images(rng, n)[0], f32(patterns) + 1
     for kind in boxes[0], boxes[2]:
         check(np.tile(kind, (len(scores), 1, 1)), scores, max_output=150, sigma=sigma)
