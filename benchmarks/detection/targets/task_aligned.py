@@ -246,5 +246,5 @@ BENCHMARK = Benchmark(
             tenfold("task-aligned-crowd", "5,000 truths", contest, "crowd", batch=16, side=1280, count=5000),
         ],
     },
-    checks=[Small(contest, scene="crowd", batch=2, side=64, count=12)],
+    checks=[Small(contest, scene="crowd", batch=2, side=96, count=20)],  # Triton fails to compile 12 truths
 )
