@@ -125,8 +125,14 @@ def _meet(
         tops = for_tops and _find_tops(shapes, takes_part, group[0], offset, for_tops)
         return lax.optimization_barrier(lax.scan(meet_one, found, (*group, tops), unroll=True)[0]), None
 
-    is_cheap = most > 1 and for_pairs is not positive_quotient and isinstance(count, int)
-    return lax.scan(meet_group, found, (groups, numbers), unroll=_UNROLL if is_cheap else 1)[0]
+    def meet_all(unroll: int) -> tuple[Array, ...]:
+        return lax.scan(meet_group, found, (groups, numbers), unroll=unroll)[0]
+
+    if most == 1 or for_pairs is positive_quotient or not isinstance(count, int):
+        return meet_all(1)
+    # The CPU ignores the barrier, and would repeat the earlier passes for each result of a later one.
+    met: tuple[Array, ...] = lax.platform_dependent(cpu=partial(meet_all, 1), default=partial(meet_all, _UNROLL))
+    return met
 
 
 def _match_image(
