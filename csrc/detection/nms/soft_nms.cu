@@ -41,13 +41,6 @@ struct Shared {
   typename cub::WarpScan<int>::TempStorage scans[kWarps<T>];
 };
 
-// Clears the highest bit that is set, and gives the number of bits above it.
-__device__ int TakeHighest(uint32_t& bits) {
-  const int above = __clz(bits);
-  bits ^= 0x80000000 >> above;
-  return above;
-}
-
 // The two buffers take turns, so a call needs only one barrier.
 template <typename T>
 __device__ RankKey<T> FirstOfBlock(RankKey<T> key, int& turn, Shared<T>& shared) {
@@ -156,25 +149,18 @@ class OpenCandidates {
     return near & ~0u << (32 - count);
   }
 
+  // Few pairs are near, and some lanes have many more than others. So the warp shares out the pairs' factors, and each
+  // lane then multiplies its own.
   __device__ T Decayed(T score, int place, int step, uint32_t near) const {
-    const int own = score > 0 ? __popc(near) : 0, most = -WarpMin(-own);
-    if (2 * most > 3 * CeilDiv(WarpSum(own), kWarpSize) + 1) return DecayedTogether(score, place, step, near);
-    const Box<T> box = all_.BoxAt(place);
-#pragma unroll 1
-    for (int i = 0; i < own; ++i) {
-      score = rule_.Decayed(score, rule_.Factor(box, AlignedBox<T>(shared_.kept_boxes[step + TakeHighest(near)])));
-    }
-    return score;
-  }
-
-  // Where some lanes have many more pairs than others, the warp shares out the factors. Each lane multiplies its own.
-  __device__ T DecayedTogether(T score, int place, int step, uint32_t near) const {
     for (int count, total; (total = WarpSum(count = score > 0 ? __popc(near) : 0)) > 0;) {
       if (total > kSlots) count = Min(count, kOwnSlots);
       int own;
       cub::WarpScan<int>(shared_.scans[WarpNumber()]).ExclusiveSum(count, own, total);
 #pragma unroll 1
-      for (int i = own; i < own + count; ++i) slots_[i].number = Lane() * 32 + TakeHighest(near);
+      for (int i = own; i < own + count; ++i) {
+        const int kept = __clz(near);
+        slots_[i].number = Lane() * 32 + kept, near ^= 0x80000000 >> kept;
+      }
       __syncwarp();
 #pragma unroll 1
       for (int i = Lane(); i - Lane() < total; i += kWarpSize) {

@@ -28,7 +28,7 @@ POSITIVE, NEGATIVE, IGNORED = np.int32(1), np.int32(0), np.int32(-1)
 
 _NEAR = 1e-5  # to a top IoU
 _GROUP = 16  # ground truths in one pass over the boxes; more would take longer to compile
-_UNROLL = 4  # passes in a turn of the loop, which on a GPU costs a third as much as a pass with estimates
+_ESTIMATED_GROUP = 32  # the same for estimated IoUs; on a GPU, 16 are a little slower and 64 half as fast
 
 Quotient = Callable[[Array, Array], Array]
 
@@ -106,7 +106,8 @@ def _meet(
     found = tuple(jnp.full(boxes.shape[0], x) for x in (*[dtype.type(0)] * 2, np.int32(-1), dtype.type(np.inf)))
     if count == 0:
         return found
-    most = _GROUP if boxes.shape[1] == 4 else 1  # a rotated pair alone has about as much arithmetic
+    # A rotated pair alone has about as much arithmetic as a group, and an estimate far less than an exact quotient.
+    most = 1 if boxes.shape[1] == 5 else _GROUP if for_pairs is positive_quotient else _ESTIMATED_GROUP
     size = -(-count // -(-count // most)) if isinstance(count, int) else most
     padded = jnp.where(in_parts(is_truth, 0, size)[..., None], in_parts(truths, 0, size), jnp.nan)
     shapes, groups = lax.optimization_barrier([_Shapes.of(x, offset) for x in (boxes, padded)])
@@ -123,16 +124,9 @@ def _meet(
 
     def meet_group(found: tuple[Array, ...], group: tuple[_Shapes, Array]) -> tuple[tuple[Array, ...], None]:
         tops = for_tops and _find_tops(shapes, takes_part, group[0], offset, for_tops)
-        return lax.optimization_barrier(lax.scan(meet_one, found, (*group, tops), unroll=True)[0]), None
+        return lax.scan(meet_one, found, (*group, tops), unroll=True)
 
-    def meet_all(unroll: int) -> tuple[Array, ...]:
-        return lax.scan(meet_group, found, (groups, numbers), unroll=unroll)[0]
-
-    if most == 1 or for_pairs is positive_quotient or not isinstance(count, int):
-        return meet_all(1)
-    # The CPU ignores the barrier, and would repeat the earlier passes for each result of a later one.
-    met: tuple[Array, ...] = lax.platform_dependent(cpu=partial(meet_all, 1), default=partial(meet_all, _UNROLL))
-    return met
+    return lax.scan(meet_group, found, (groups, numbers))[0]
 
 
 def _match_image(
