@@ -28,7 +28,7 @@ __device__ void StrikeOverLimit(const Team& team, const Head<T>& head, const Hea
       int index = ranked[Min(position, end - 1)].index;
       const bool mine = head.options.classes.Take(index) == label && position >= first && position < end;
       const uint32_t members = __ballot_sync(kAllLanes, mine);
-      const uint32_t over = __ballot_sync(kAllLanes, mine && seen + __popc(members & ((1u << lane) - 1)) >= limit);
+      const uint32_t over = __ballot_sync(kAllLanes, mine && seen + LanesBelow(members) >= limit);
       if (over && lane == 0) atomicOr(plan.struck.In(scratch) + start / kWarpSize, over);
       seen += __popc(members);
     }

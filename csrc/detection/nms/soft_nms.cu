@@ -184,7 +184,7 @@ class OpenCandidates {
 };
 
 // Keeps up to `most` boxes from a shortlist, in the rows from `row` on, and gives their number. That is 0 only if no
-// candidate is open. The open candidates' scores stay as they were.
+// candidate is open. Of the stored scores it only clears the kept ones, and `CatchUp` decays the rest.
 template <typename T>
 __device__ int KeepFromShortlist(const Image<T>& image, OpenCandidates<T>& open, int row, int most, Shared<T>& shared) {
   using Key = RankKey<T>;
