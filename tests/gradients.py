@@ -2,6 +2,7 @@
 
 import jax
 
+from jax_ops.core.options import chosen_implementation
 from jax_ops.core.primitive import floating
 from jax_ops.extend.subject import floating_leaves
 
@@ -31,3 +32,9 @@ def with_gradients(function):
         return result, pull([x * 0.5 + 1 for x in leaves]) if leaves else ()
 
     return run
+
+
+def repeatable_options(device):
+    """The compiler's options that docs/platforms.md asks for where gradients use XLA's scatter on a GPU."""
+    uses_scatter = device.platform == "gpu" and chosen_implementation.value == "xla"
+    return {"xla_gpu_exclude_nondeterministic_ops": True} if uses_scatter else None

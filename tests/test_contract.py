@@ -22,7 +22,7 @@ from jax_ops.core.options import chosen_implementation
 from jax_ops.extend import derivative_trials, trials
 from jax_ops.extend.subject import Subject
 from jax_ops.extend.trials import collectives
-from tests.gradients import floating_leaves, of_floats, with_gradients
+from tests.gradients import floating_leaves, of_floats, repeatable_options, with_gradients
 from tests.inputs import assert_close, assert_same
 from tests.specs import CASES
 
@@ -286,9 +286,8 @@ def test_unaligned_operands(device, row):
 
 
 def test_results_repeat_bit_for_bit(case, device, rng, row):
-    in_order = {"xla_gpu_exclude_nondeterministic_ops": True}  # as docs/platforms.md asks for XLA's scatter
-    uses_scatter = device.platform == "gpu" and chosen_implementation.value == "xla"
-    run = jax.jit(with_gradients(case.call), compiler_options=in_order) if uses_scatter else compiled(case.call)
+    options = repeatable_options(device)
+    run = jax.jit(with_gradients(case.call), compiler_options=options) if options else compiled(case.call)
     trials.repeatable(row(op=run, args=case.batch(rng, 2, n=300)))
 
 

@@ -179,7 +179,7 @@ JO_HOST_DEVICE Real Saturate(Real x, Real largest) {
 #ifdef __CUDACC__
 // The codes of two values that are clamped and rounded to nearest, each in a byte, with the first in the low one.
 template <typename T>
-__device__ uint32_t NarrowSaturatedPair(float first, float second) {
+__device__ uint16_t NarrowSaturatedPair(float first, float second) {
 #if __CUDA_ARCH__ >= 890
   uint16_t pair;
   if constexpr (std::is_same_v<T, Float8E4M3>) {

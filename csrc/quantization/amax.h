@@ -41,7 +41,7 @@ class WordMaxima {
   __device__ void Add(uint32_t word) {
     most_ = sizeof(T) == 2 ? __vmaxu2(most_, word & 0x7fff7fff) : Max(most_, word & 0x7fffffff);
   }
-  __device__ uint32_t operator[](int i) const { return Magnitude(BitCast<Pack<T, 4 / sizeof(T)>>(most_)[i]); }
+  __device__ uint32_t operator[](int i) const { return BitCast<uint32_t>(BitCast<Pack<T, 4 / sizeof(T)>>(most_)[i]); }
   __device__ uint32_t Overall() const { return Max((*this)[0], (*this)[4 / sizeof(T) - 1]); }
 
  private:

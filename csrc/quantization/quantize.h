@@ -149,6 +149,7 @@ struct Tile {
   JO_HOST_DEVICE int64_t ItemStart(const Params& params) const {
     return int64_t{params.copies[0].rows} * params.copies[0].columns * item;
   }
+  JO_HOST_DEVICE int64_t Start(const Params& params) const { return ItemStart(params) + Position(params, 0, 0); }
 
   // The number in its item of an element's block.
   JO_HOST_DEVICE int64_t Block(const Params& params, int row, int column) const {

@@ -16,15 +16,18 @@ struct Place {
 
   // How many elements from here on lie in the matrix. It may be negative, or more than a run.
   __device__ int Inside(const Tile& tile) const { return row < tile.rows ? tile.columns - column : 0; }
+
+  // How many elements it lies after the tile's corner. Without signs, that is one instruction.
+  __device__ int64_t Offset(const Copy& copy) const {
+    return uint64_t{static_cast<uint32_t>(row)} * static_cast<uint32_t>(copy.columns) + static_cast<uint32_t>(column);
+  }
 };
 
-// A layout places a thread's runs, which have 2^kRunShift elements. A row of the tile goes on `kLaneStep` lanes later,
-// for up to 2^kLaneShift lanes.
+// A layout places a thread's runs, which have `kRun` elements.
 
 // Runs follow each other through the tile, thread by thread.
 struct InOrder {
-  static constexpr int kRunShift = kGroupShift, kRun = 1 << kRunShift, kRuns = kOwnElements / kRun;
-  static constexpr int kLaneStep = 1, kLaneShift = 5;
+  static constexpr int kRun = 1 << kGroupShift, kRuns = kOwnElements / kRun;
   static constexpr bool kTransposed = false;
 
   __device__ static Place At(const Tile& tile, int run) {
@@ -33,16 +36,14 @@ struct InOrder {
   }
 };
 
-// A warp has 4 x 8 squares of 8 x 8 elements, so that it fills whole sectors of memory in either direction. A thread
-// transposes its square by reading its registers in another order.
+// Each thread has a square of 8 x 8 elements, and transposes it by reading its registers in another order.
 template <bool kTransposed_>
 struct InSquares {
   static constexpr bool kTransposed = kTransposed_;
-  static constexpr int kRunShift = 3, kRun = 1 << kRunShift, kRuns = kRun;
-  static constexpr int kLaneStep = kTransposed ? 8 : 1, kLaneShift = kTransposed ? 2 : 3;
+  static constexpr int kRun = 8, kAcross = (1 << kSquareShift) / kRun;
 
   __device__ static Place At(const Tile&, int run) {
-    const int down = (WarpNumber() / 2 * 4 + Lane() / 8) * kRun, across = (WarpNumber() % 2 * 8 + Lane() % 8) * kRun;
+    const int down = threadIdx.x / kAcross * kRun, across = threadIdx.x % kAcross * kRun;
     return kTransposed ? Place{across + run, down} : Place{down + run, across};
   }
 };
@@ -56,16 +57,17 @@ class Runs {
   template <typename Layout, typename Stored>
   __device__ void Load(const Params& params, const Tile& tile, const Stored* x) {
     if constexpr (std::is_same_v<T, Stored>) {
-      const int64_t pitch = params.copies[0].columns;
+      const Copy& copy = params.copies[0];
       const T* const corner = x + tile.Position(params, 0, 0);
       const auto each_run = [&](auto load) {
 #pragma unroll
         for (int run = 0; run < kRuns; ++run) {
           const Place place = Layout::At(tile, run);
-          load(corner + (place.row * pitch + place.column), place.Inside(tile), words_[run]);
+          load(corner + place.Offset(copy), place.Inside(tile), words_[run]);
         }
       };
-      if (pitch % kRun == 0 && Pack<T>::IsAligned(x)) return each_run([](auto&&... args) { LoadAligned(args...); });
+      if (copy.columns % kRun == 0 && Pack<T>::IsAligned(x))
+        return each_run([](auto&&... args) { LoadAligned(args...); });
       each_run([](auto&&... args) { LoadAnywhere(args...); });
     } else {
       Runs<Stored, kRun> stored;
@@ -84,20 +86,31 @@ class Runs {
   }
 
   // The largest magnitude in a run.
-  template <typename Layout>
   __device__ uint32_t Largest(int run) const {
     WordMaxima<T> maxima;
 #pragma unroll
-    for (int i = 0; i < (Layout::kTransposed ? kRuns : kWords); ++i) {
-      maxima.Add(Layout::kTransposed ? words_[i][run / kInWord] : words_[run][i]);
-    }
-    return Layout::kTransposed ? maxima[run % kInWord] : maxima.Overall();
+    for (uint32_t word : words_[run]) maxima.Add(word);
+    return maxima.Overall();
   }
 
-  // Makes the compiler forget what it has worked out from the elements, which it would keep in registers.
-  __device__ void Refresh() {
+  // That of each run, and of each place in the runs. One pass finds both, so that few magnitudes are held at once.
+  __device__ void FindLargest(uint32_t (&of_runs)[kRuns], uint32_t (&of_places)[kRun]) const {
+    WordMaxima<T> maxima[kWords];
 #pragma unroll
-    for (int i = 0; i < kRuns * kWords; ++i) asm volatile("" : "+r"(words_[i / kWords][i % kWords]));
+    for (int run = 0; run < kRuns; ++run) {
+      of_runs[run] = Largest(run);
+#pragma unroll
+      for (int i = 0; i < kWords; ++i) maxima[i].Add(words_[run][i]);
+    }
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) of_places[i] = maxima[i / kInWord][i % kInWord];
+  }
+
+  // Makes the compiler forget the widened elements, which would not fit in registers. An empty `asm` does not reach
+  // ptxas, so this takes a zero that is not known until the launch.
+  __device__ void Refresh(uint32_t zero) {
+#pragma unroll
+    for (int i = 0; kInWord > 1 && i < kRuns * kWords; ++i) words_[i / kWords][i % kWords] += zero;
   }
 
  private:
@@ -132,6 +145,26 @@ class Runs {
 
   uint32_t words_[kRuns][kWords];
 };
+
+// Calls `use(random, zero)`, with the type in which a kernel holds the matrix. Random rounding is bound by its
+// arithmetic, so it holds every type as floats.
+template <typename Use>
+void WithHeldType(const Params& params, const Use& use) {
+  if (params.key) return use(std::true_type{}, 0.f);
+  params.x.whole.Visit([&](const auto* x) { use(std::false_type{}, std::decay_t<decltype(*x)>{}); });
+}
+
+template <bool kRandom, typename Layout, typename T>
+__device__ Runs<T, Layout::kRun> LoadRuns(const Params& params, const Tile& tile) {
+  Runs<T, Layout::kRun> runs;
+  const auto load = [&](const auto* x) { runs.template Load<Layout>(params, tile, x); };
+  if constexpr (kRandom) {
+    params.x[tile.item].Visit(load);
+  } else {
+    load(static_cast<const T*>(params.x[tile.item].data));
+  }
+  return runs;
+}
 
 }  // namespace quantize
 }  // namespace jo

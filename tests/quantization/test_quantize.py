@@ -79,6 +79,25 @@ def test_random_shapes_with_extreme_values(device, seed):
     assert_matches(jo.quantize(x, **RECIPES[seed], **options), oracle.quantize(x, **RECIPES[seed], key=KEY)[0])
 
 
+@pytest.mark.kernels
+@each_recipe
+def test_both_copies_with_each_aligned_or_not(device, rng, recipe):
+    """Rows of a multiple of 8 elements take another path. Each matrix ends in part of a tile, and of a block."""
+    random = {"rounding": "stochastic", "key": KEY}
+    for shape, dtype, options in [
+        ((136, 134), np.float16, {}),
+        ((134, 136), jnp.bfloat16, {}),
+        ((136, 24), np.float32, random),
+    ]:
+        x = matrix(rng, 2, *shape, dtype=dtype)
+        x[1, -1, 3], x[1, 40, -1] = np.nan, -np.inf
+        pair = jo.quantize_both(x, **recipe, **options)
+        for item in range(2):
+            known = recipe | {"key": options.get("key"), "first_position": item * x[0].size}
+            assert_matches(pair.rowwise, oracle.quantize(x[item], **known)[0], item)
+            assert_matches(pair.colwise, oracle.quantize(x[item].T, **known, colwise=True)[0], item)
+
+
 @pytest.mark.parametrize("columns", [4096, 5000, 16384, 16385, 40_000])
 def test_long_rows(device, rng, columns):
     x = matrix(rng, 4, columns, dtype=jnp.bfloat16)

@@ -5,7 +5,7 @@ import functools
 import jax
 import numpy as np
 
-from tests.gradients import with_gradients
+from tests.gradients import repeatable_options, with_gradients
 from tests.specs import CASES
 
 
@@ -21,7 +21,8 @@ def every_op(args):
 @functools.cache
 def compiled(device):
     """For one batch item. Tests share it."""
-    return jax.jit(every_op).lower(jax.device_put(arguments(np.random.default_rng(0)), device)).compile()
+    run = jax.jit(every_op, compiler_options=repeatable_options(device))
+    return run.lower(jax.device_put(arguments(np.random.default_rng(0)), device)).compile()
 
 
 def bits(results):
