@@ -136,7 +136,7 @@ __device__ uint32_t Convert(const Params& params, const Tile& tile, const Runs<T
 
   // Most tiles are whole, and need no test for each run.
   if constexpr (!kFake && !kRandom) {
-    if (aligned && tile.rows == 1 << tile.row_shift && tile.columns == 1 << tile.column_shift) {
+    if (aligned && tile.IsWhole()) {
       WithValueType(params.type, [&](auto zero) { convert(true, [zero](auto body) { body(zero); }); });
       return amax;
     }

@@ -138,6 +138,8 @@ JO_HOST_DEVICE float ScaledBack(float value, float scale, float tensor_scale) { 
 struct Tile {
   int item, copy, first_row, first_column, rows, columns, row_shift, column_shift;
 
+  JO_HOST_DEVICE bool IsWhole() const { return rows == 1 << row_shift && columns == 1 << column_shift; }
+
   JO_HOST_DEVICE Tile Transposed() const {
     return {item, 1, first_column, first_row, columns, rows, column_shift, row_shift};
   }

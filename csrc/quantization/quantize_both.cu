@@ -143,17 +143,53 @@ __device__ void WriteRuns(const Params& params, const Tile& tile, const CodesOf&
   write(0, [](const Codes& codes) { return codes; });
 }
 
-// Writes the staged codes to any copy, a sector of memory at a time. Runs at odd addresses would each write a part.
-__device__ __noinline__ void WriteSectors(const Copy& copy, int64_t start, int rows, int columns, Shared& shared) {
-  const int shift = copy.packed, bytes = columns >> shift;
-  for (int row = WarpNumber(); row < rows; row += kThreads / kWarpSize) {
-    uint8_t* const to = static_cast<uint8_t*>(copy.values) + ((start + int64_t{row} * copy.columns) >> shift);
-    const uint8_t* const codes = shared.codes[row / kRun] + row % kRun * kSide;
-    const int first = Lane() - reinterpret_cast<uintptr_t>(to) % kWarpSize;
+// Writes the staged codes to a copy whose rows start anywhere. Runs at odd addresses would write each sector of memory
+// in several parts. So a row's whole sectors go in vectors, and its two ends byte by byte in one store.
+template <int kShift>
+__device__ void WriteSectors(const Params& params, const Tile& tile, const Shared& shared) {
+  constexpr int kSector = 32, kVector = sizeof(Pack<uint8_t>), kLanes = kSide / kVector;
+  const Copy& copy = params.copies[tile.copy];
+  uint8_t* const corner = static_cast<uint8_t*>(copy.values) + (tile.Start(params) >> kShift);
+  const int64_t pitch = copy.columns >> kShift;
+  const int bytes = tile.columns >> kShift;
+
+  // A row has `head` bytes before its whole sectors, and `middle` in them. So has every 32nd row after it.
+  const auto parts_of = [&](int row) {
+    const int head = Min<int>(bytes, -reinterpret_cast<uintptr_t>(corner + row * pitch) % kSector);
+    return int2{head, (bytes - head) & -kSector};
+  };
+  const auto each_row_like = [&](unsigned row, unsigned byte, auto write) {
+    uint8_t* to = corner + row * pitch + byte;
 #pragma unroll
-    for (int step = 0; step <= kSide; step += kWarpSize) {
-      const unsigned i = first + step;
-      if (i < bytes) __stcg(to + i, shift ? codes[2 * i] | codes[2 * i + 1] << 4 : codes[i]);
+    for (int down = 0; down < kSide; down += kSector, to += kSector * pitch) {
+      if (row + down < tile.rows) write(to, shared.codes[row / kRun + down / kRun] + row % kRun * kSide);
+    }
+  };
+
+  static_assert(kThreads / kLanes == kSector);
+  const unsigned own_row = threadIdx.x / kLanes, own_byte = threadIdx.x % kLanes * kVector;
+  if (const auto [head, middle] = parts_of(own_row); own_byte < middle) {
+    const unsigned first = head + own_byte;
+    each_row_like(own_row, first, [&](uint8_t* to, const uint8_t* codes) {
+      const uint32_t* const words = reinterpret_cast<const uint32_t*>(codes) + (first << kShift) / 4;
+      const auto word = [&](int i) { return __funnelshift_r(words[i], words[i + 1], 8 * first << kShift); };
+      Pack<uint32_t> vector;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        vector.values[i] = kShift ? InPairs(Codes{word(2 * i), word(2 * i + 1)}).values[0] : word(i);
+      }
+      vector.StoreForReuse(to);
+    });
+  }
+#pragma unroll 1
+  for (int row = WarpNumber(); row < kSector; row += kThreads / kWarpSize) {
+    const auto [head, middle] = parts_of(row);
+#pragma unroll 1
+    for (int end = Lane(); end < bytes - middle; end += kWarpSize) {
+      const unsigned i = end < head ? end : end + middle;
+      each_row_like(row, i, [&](uint8_t* to, const uint8_t* codes) {
+        *to = kShift ? codes[2 * i] | codes[2 * i + 1] << 4 : codes[i];
+      });
     }
   }
 }
@@ -189,7 +225,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? 2 : 4)
 
   const auto aligned = [&](const Tile& tile) { return HasAlignedRuns(params.copies[tile.copy], kRun); };
   const auto write_sectors = [&](const Tile& tile) {
-    WriteSectors(params.copies[tile.copy], tile.Start(params), tile.rows, tile.columns, shared);
+    params.copies[tile.copy].packed ? WriteSectors<1>(params, tile, shared) : WriteSectors<0>(params, tile, shared);
   };
   if (aligned(tile)) WriteRuns(params, tile, [&](int run) { return square.values[run]; });
   __syncthreads();

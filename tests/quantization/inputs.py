@@ -50,6 +50,6 @@ def paths(rng, chosen):
         return [op(y, **RECIPES[i], **roundings[i % 2]) for i in (0, 2, 3, 5, 6, 7, 9, 12, 13) for op, y in calls]
 
     for dtype in chosen("float16", "bfloat16", "float32"):
-        for shape in [(2, 1, 1), (131, 259), (2, 144, 272), (136, 134), (3, 16384), (1, 16392)]:
+        for shape in [(2, 1, 1), (131, 259), (2, 144, 272), (136, 602), (3, 16384), (1, 16392)]:
             x = spoil(rng, matrix(rng, *shape), 0.001).astype(jnp.dtype(dtype))
             yield f"{dtype} {shape}", run(np.concatenate([x.ravel()[:1], x.ravel()]), x)

@@ -81,21 +81,28 @@ def test_random_shapes_with_extreme_values(device, seed):
 
 @pytest.mark.kernels
 @each_recipe
-def test_both_copies_with_each_aligned_or_not(device, rng, recipe):
+@pytest.mark.parametrize(
+    ("shape", "dtype", "key"),
+    [
+        ((136, 218), np.float16, None),
+        ((218, 136), np.float32, None),
+        ((128, 571), jnp.bfloat16, None),
+        ((136, 24), jnp.bfloat16, KEY),
+    ],
+    ids=["columns", "rows", "whole-tiles", "both"],
+)
+def test_copies_whose_rows_are_aligned_or_not(device, rng, recipe, shape, dtype, key):
     """Rows of a multiple of 8 elements take another path. Each matrix ends in part of a tile, and of a block."""
-    random = {"rounding": "stochastic", "key": KEY}
-    for shape, dtype, options in [
-        ((136, 134), np.float16, {}),
-        ((134, 136), jnp.bfloat16, {}),
-        ((136, 24), np.float32, random),
-    ]:
-        x = matrix(rng, 2, *shape, dtype=dtype)
-        x[1, -1, 3], x[1, 40, -1] = np.nan, -np.inf
-        pair = jo.quantize_both(x, **recipe, **options)
-        for item in range(2):
-            known = recipe | {"key": options.get("key"), "first_position": item * x[0].size}
-            assert_matches(pair.rowwise, oracle.quantize(x[item], **known)[0], item)
-            assert_matches(pair.colwise, oracle.quantize(x[item].T, **known, colwise=True)[0], item)
+    x = matrix(rng, 2, *shape, dtype=dtype)
+    x[1, -1, 3], x[1, 40, -1] = np.nan, -np.inf
+    options = recipe | ({} if key is None else {"rounding": "stochastic", "key": key})
+    q, pair = jax.jit(lambda x: (jo.quantize(x, **options), jo.quantize_both(x, **options)))(x)
+    for item in range(2):
+        formulas = partial(oracle.quantize, **recipe, key=key, first_position=item * x[0].size)
+        expected = formulas(x[item])[0]
+        assert_matches(q, expected, item)
+        assert_matches(pair.rowwise, expected, item)
+        assert_matches(pair.colwise, formulas(x[item].T, colwise=True)[0], item)
 
 
 @pytest.mark.parametrize("columns", [4096, 5000, 16384, 16385, 40_000])
