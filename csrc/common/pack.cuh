@@ -19,9 +19,6 @@ struct alignas(sizeof(T) * kWidth) Pack {
 
   __device__ static Pack Load(const void* from) { return BitCast<Pack>(__ldg(static_cast<const Access*>(from))); }
 
-  // Marked as streaming, so that it is the first to leave the cache.
-  __device__ static Pack LoadOnce(const void* from) { return BitCast<Pack>(__ldcs(static_cast<const Access*>(from))); }
-
   // Marked as streaming, so that results do not push inputs out of the cache.
   __device__ void Store(void* to) const { __stcs(static_cast<Access*>(to), BitCast<Access>(*this)); }
 

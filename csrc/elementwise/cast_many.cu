@@ -6,8 +6,9 @@
 namespace jo {
 namespace {
 
-constexpr int kThreads = 256, kRun = 8, kChunk = kThreads * kRun;
-constexpr int kMaxLeaves = 100;  // which keeps the kernel's parameters within 4 KiB
+constexpr int kThreads = 256, kRun = 8, kSpan = kThreads * kRun;
+constexpr int kChunk = 4 * kSpan;  // a thread takes several runs, which share the cost of the bisection
+constexpr int kMaxLeaves = 100;    // which keeps the kernel's parameters within 4 KiB
 
 struct Group {
   Leaf leaves[kMaxLeaves];
@@ -66,7 +67,7 @@ __device__ float LoadOne(Element element, const void* data, int64_t index) {
 }
 
 template <bool kRandom>
-__global__ void __launch_bounds__(kThreads) CastManyKernel(const __grid_constant__ Group group, const LeafCast cast,
+__global__ void __launch_bounds__(kThreads, ResidentBlocks(kThreads, 6)) CastManyKernel(const __grid_constant__ Group group, const LeafCast cast,
                                                            const RealCast<uint32_t, kRandom> functor) {
   int number = 0;
   for (int step = 64; step > 0; step /= 2) {
@@ -74,13 +75,22 @@ __global__ void __launch_bounds__(kThreads) CastManyKernel(const __grid_constant
   }
   const Leaf leaf = group.leaves[number];
   const RandomKey key = kRandom ? cast.Key(group.first + number) : RandomKey{};
-  const int64_t chunk = int64_t{blockIdx.x - group.starts[number]} * kChunk;
+  const int64_t chunk = int64_t{blockIdx.x - group.starts[number]} * kChunk, end = Min(chunk + kChunk, leaf.size);
   const bool aligned =
       Pack<char>::IsAligned(leaf.x) && Pack<char>::IsAligned(leaf.update) && Pack<char>::IsAligned(leaf.result);
+  const int64_t end_of_runs = aligned ? end & -kRun : chunk;
 
-  if (aligned && (leaf.size % kRun == 0 || chunk + kChunk <= leaf.size)) {
-    const int64_t first = chunk + threadIdx.x * kRun;
-    if (first >= leaf.size) return;
+  for (int64_t index = end_of_runs + threadIdx.x; index < end; index += kThreads) {
+    float value = LoadOne(cast.from, leaf.x, index);
+    if (cast.adds) value += LoadOne(cast.update, leaf.update, index);
+    const uint32_t inputs[2][1] = {{BitCast<uint32_t>(value)}, {kRandom ? Philox(key, index / 4)[index % 4] : 0}};
+    uint32_t word;
+    functor(Count<1>(), inputs, &word);
+    WithBits<4>(cast.to.bytes, [&](auto zero) { static_cast<decltype(zero)*>(leaf.result)[index] = word; });
+  }
+
+#pragma unroll 1
+  for (int64_t first = chunk + threadIdx.x * kRun; first < end_of_runs; first += kSpan) {
     const Raw x = LoadRun(cast.from, leaf.x, first),
               update = cast.adds ? LoadRun(cast.update, leaf.update, first) : Raw{};
     float values[kRun], updates[kRun];
@@ -93,16 +103,7 @@ __global__ void __launch_bounds__(kThreads) CastManyKernel(const __grid_constant
     }
     memcpy(inputs[0], values, sizeof values);
     functor(Count<kRun>(), inputs, words);
-    return StoreRun(cast.to, leaf.result, first, words);
-  }
-
-  for (int64_t index = chunk + threadIdx.x; index < Min(chunk + kChunk, leaf.size); index += kThreads) {
-    float value = LoadOne(cast.from, leaf.x, index);
-    if (cast.adds) value += LoadOne(cast.update, leaf.update, index);
-    const uint32_t inputs[2][1] = {{BitCast<uint32_t>(value)}, {kRandom ? Philox(key, index / 4)[index % 4] : 0}};
-    uint32_t word;
-    functor(Count<1>(), inputs, &word);
-    WithBits<4>(cast.to.bytes, [&](auto zero) { static_cast<decltype(zero)*>(leaf.result)[index] = word; });
+    StoreRun(cast.to, leaf.result, first, words);
   }
 }
 

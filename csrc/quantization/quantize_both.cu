@@ -1,6 +1,7 @@
 // Both copies on the GPU. A thread block takes a square tile, and each thread a square of it. The largest magnitudes of
 // all runs meet in shared memory, where each half of the block makes the scales of one copy. The transposed codes pass
-// through there too, since L2 takes as long for a request that writes a part of a line as for a whole one.
+// through there too, so that they leave in whole lines.
+// Bound: L2. A tile has only a few bytes of each row of scales, and each such part of a sector is a request.
 #include "csrc/quantization/encode.cuh"
 
 namespace jo {
@@ -136,7 +137,7 @@ __device__ void WriteRuns(const Params& params, const Tile& tile, const CodesOf&
     uint8_t* to = static_cast<uint8_t*>(copy.values) + ((tile.Start(params) + first.Offset(copy)) >> shift);
 #pragma unroll
     for (int run = 0; run < kRun; ++run, to += copy.columns >> shift) {
-      if (run < rows) words(codes_of(run)).Store(to);
+      if (run < rows) words(codes_of(run)).StoreForReuse(to);  // streaming stores are 3% slower here
     }
   };
   if (copy.packed) return write(1, [](const Codes& codes) { return InPairs(codes); });

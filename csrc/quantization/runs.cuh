@@ -23,12 +23,12 @@ struct Place {
   }
 };
 
-// A layout places a thread's runs, which have `kRun` elements. With `kStreams`, the matrix leaves L2 first.
+// A layout places a thread's runs, which have `kRun` elements.
 
 // Runs follow each other through the tile, thread by thread.
 struct InOrder {
   static constexpr int kRun = 1 << kGroupShift, kRuns = kOwnElements / kRun;
-  static constexpr bool kTransposed = false, kStreams = false;
+  static constexpr bool kTransposed = false;
 
   __device__ static Place At(const Tile& tile, int run) {
     const int start = (run * kThreads + threadIdx.x) * kRun;
@@ -40,7 +40,6 @@ struct InOrder {
 template <bool kTransposed_>
 struct InSquares {
   static constexpr bool kTransposed = kTransposed_;
-  static constexpr bool kStreams = true;  // so that the scales stay until other tiles have filled their sectors
   static constexpr int kRun = 8, kAcross = (1 << kSquareShift) / kRun;
 
   __device__ static Place At(const Tile&, int run) {
@@ -68,7 +67,7 @@ class Runs {
         }
       };
       if (copy.columns % kRun == 0 && Pack<T>::IsAligned(x))
-        return each_run([](auto&&... args) { LoadAligned<Layout::kStreams>(args...); });
+        return each_run([](auto&&... args) { LoadAligned(args...); });
       // Without a branch for each run, all the loads are in flight at once.
       if (tile.IsWhole()) return each_run([](const T* from, int, auto& words) { LoadAnywhere(from, kRun, words); });
       each_run([](auto&&... args) { LoadAnywhere(args...); });
@@ -119,12 +118,10 @@ class Runs {
  private:
   __device__ static float InWord(uint32_t word, int i) { return BitCast<Pack<T, kInWord>>(word)[i]; }
 
-  template <bool kStreams>
   __device__ static void LoadAligned(const T* from, int count, uint32_t (&words)[kWords]) {
 #pragma unroll
     for (int i = 0; i < kWords; i += 4) {
-      Pack<uint32_t> pack = {};
-      if (count > 0) pack = kStreams ? pack.LoadOnce(from + i * kInWord) : pack.Load(from + i * kInWord);
+      const auto pack = count > 0 ? Pack<uint32_t>::Load(from + i * kInWord) : Pack<uint32_t>{};
       memcpy(words + i, &pack, sizeof pack);
     }
   }

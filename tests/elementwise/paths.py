@@ -48,7 +48,7 @@ def broadcasts(rng, chosen):
 
 def trees(rng, chosen):
     """More leaves than one launch takes, some of them empty, odd, or unaligned."""
-    key, sizes = jax.random.key(0), [0, 1, 7, 8, 2048, 2056, 4099] * 15
+    key, sizes = jax.random.key(0), [0, 1, 7, 8, 2056, 8192, 10_248, 16_387] * 13
 
     @jax.jit
     def run(leaves):

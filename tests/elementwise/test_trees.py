@@ -13,7 +13,7 @@ from tests.elementwise import oracle
 from tests.inputs import assert_same, normal, normal16
 
 KEY = np.uint32([5, 6])
-SIZES = [0, 1, 7, 8, 1023, 2048, 2056, 4099]
+SIZES = [0, 1, 7, 8, 1023, 2056, 8192, 10_248, 16_387]
 
 
 def at_random(x, dtype, number, key=KEY):
