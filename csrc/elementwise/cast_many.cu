@@ -67,8 +67,9 @@ __device__ float LoadOne(Element element, const void* data, int64_t index) {
 }
 
 template <bool kRandom>
-__global__ void __launch_bounds__(kThreads, ResidentBlocks(kThreads, 6)) CastManyKernel(const __grid_constant__ Group group, const LeafCast cast,
-                                                           const RealCast<uint32_t, kRandom> functor) {
+__global__ void __launch_bounds__(kThreads, ResidentBlocks(kThreads, 6))
+    CastManyKernel(const __grid_constant__ Group group, const LeafCast cast,
+                   const RealCast<uint32_t, kRandom> functor) {
   int number = 0;
   for (int step = 64; step > 0; step /= 2) {
     if (number + step < group.count && group.starts[number + step] <= blockIdx.x) number += step;
