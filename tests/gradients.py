@@ -34,7 +34,11 @@ def with_gradients(function):
     return run
 
 
+def sums_repeat(platform):
+    """On a GPU, the scatter of a plain form adds in no fixed order."""
+    return chosen_implementation.value != "xla" or platform != "gpu"
+
+
 def repeatable_options(device):
-    """The compiler's options that docs/platforms.md asks for where gradients use XLA's scatter on a GPU."""
-    uses_scatter = device.platform == "gpu" and chosen_implementation.value == "xla"
-    return {"xla_gpu_exclude_nondeterministic_ops": True} if uses_scatter else None
+    """The compiler's options that docs/platforms.md asks for where sums would not repeat."""
+    return None if sums_repeat(device.platform) else {"xla_gpu_exclude_nondeterministic_ops": True}

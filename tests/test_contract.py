@@ -22,7 +22,7 @@ from jax_ops.core.options import chosen_implementation
 from jax_ops.extend import derivative_trials, trials
 from jax_ops.extend.subject import Subject
 from jax_ops.extend.trials import collectives
-from tests.gradients import floating_leaves, of_floats, repeatable_options, with_gradients
+from tests.gradients import floating_leaves, of_floats, repeatable_options, sums_repeat, with_gradients
 from tests.inputs import assert_close, assert_same
 from tests.specs import CASES
 
@@ -31,11 +31,6 @@ from tests.specs import CASES
 def compiled(call):
     """Tests that use one shape share one compilation."""
     return jax.jit(with_gradients(call))
-
-
-def sums_repeat():
-    """On a GPU, the scatter of a plain form adds in no fixed order."""
-    return chosen_implementation.value != "xla" or jax.default_backend() != "gpu"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +52,9 @@ class Row(Subject):
         return compiled(self.op)(*batch)
 
     def compare(self, got, expected, other, *, exactly=False, only_gradients=False):
-        (assert_same if (exactly or self.tolerance == 0) and sums_repeat() else assert_close)(got, expected)
+        (assert_same if (exactly or self.tolerance == 0) and sums_repeat(jax.default_backend()) else assert_close)(
+            got, expected
+        )
 
 
 def name_of(case):
@@ -128,7 +125,9 @@ def test_x64_changes_nothing(case, device, rng):
     args = case.batch(rng, 2)
     expected = with_gradients(case.call)(*args)
     with jax.enable_x64(True):
-        (assert_same if sums_repeat() else assert_close)(with_gradients(case.call)(*args), expected)
+        (assert_same if sums_repeat(jax.default_backend()) else assert_close)(
+            with_gradients(case.call)(*args), expected
+        )
 
 
 def test_works_under_strict_promotion(case, rng):
